@@ -1,0 +1,96 @@
+//! The actors that the manager serves.
+
+use std::{collections::BTreeMap, ops::Bound};
+
+use caseledger_shared::{
+    chain::{ActorId, Now},
+    core::Base,
+    refusal::Result,
+    require,
+    trust::{Admission, Grant, Manifest},
+};
+use serde::{Deserialize, Serialize};
+
+use super::Manager;
+
+const ACTORS: &str = "actor/";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Enrolment {
+    /// A reporter may name it as a new case's owner.
+    pub takes_reports: bool,
+}
+
+pub(super) fn load(base: &Base) -> Result<BTreeMap<ActorId, Enrolment>> {
+    let mut enrolled = BTreeMap::from([(base.actor().clone(), Enrolment::default())]);
+    for (actor, enrolment) in base.store.scan_all(ACTORS)? {
+        enrolled.insert(actor.parse()?, enrolment);
+    }
+    Ok(enrolled)
+}
+
+impl Manager {
+    pub fn check_operator(&self, caller: &Grant) -> Result<()> {
+        require!(
+            caller.actor == *self.base.actor(),
+            NotOperator,
+            "only the operator, {}, may do this",
+            self.base.actor()
+        );
+        Ok(())
+    }
+
+    /// Enrols the actor. If it is enrolled already and no `enrolment` is given, its terms stay as they are.
+    pub fn enrol(&mut self, manifest: &Manifest, enrolment: Option<Enrolment>, now: Now) -> Result<()> {
+        let (actor, wallet) = (&manifest.actor, self.base.wallet());
+        let held = wallet.of_actor(actor).cloned();
+        require!(
+            wallet.is_listed(&manifest.master_key) || held.as_ref().is_none_or(Manifest::is_revocation),
+            KeyInUse,
+            "{actor} is enrolled with another master key; submit that key's revocation first"
+        );
+        self.base.list(manifest)?;
+        let before = self.enrolled.get(actor).copied();
+        let enrolment = enrolment.or(before).unwrap_or_default();
+        if before != Some(enrolment) {
+            self.enrolled.insert(actor.clone(), enrolment);
+            self.base.store.put(format!("{ACTORS}{actor}"), &enrolment);
+        }
+        self.follow_up_master(actor, held, now)
+    }
+
+    /// Takes a manifest or a revocation that someone has brought.
+    pub fn admit_manifest(&mut self, manifest: &Manifest, now: Now) -> Result<Admission> {
+        let held = self.base.wallet().of_actor(&manifest.actor).cloned();
+        let admission = self.base.admit(manifest)?;
+        self.follow_up_master(&manifest.actor, held, now).map(|()| admission)
+    }
+
+    /// A rotation reaches a case with the actor's next act in it. A revocation, or a new master, reaches every case at
+    /// once and in the same batch, since who may read them depends on it.
+    fn follow_up_master(&mut self, actor: &ActorId, before: Option<Manifest>, now: Now) -> Result<()> {
+        let standing = |manifest: &Manifest| (manifest.master_key, manifest.is_revocation());
+        if before.is_some() && before.as_ref().map(standing) != self.base.wallet().of_actor(actor).map(standing) {
+            for (_, case) in self.base.store.cases_of(actor, "", usize::MAX)? {
+                self.update_key(case, actor, now)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn enrolled_manifest(&self, actor: &ActorId) -> Option<&Manifest> {
+        self.base.wallet().of_actor(actor)
+    }
+
+    /// The manifest with which an actor can take a seat.
+    pub(super) fn seatable(&self, actor: &ActorId) -> Option<Manifest> {
+        self.enrolled_manifest(actor).filter(|manifest| !manifest.is_revocation()).cloned()
+    }
+
+    /// The enrolled actors from `from` on.
+    pub fn actors(&self, from: Bound<&str>) -> impl Iterator<Item = (&Manifest, Enrolment)> {
+        let actors = self.enrolled.range::<str, _>((from, Bound::Unbounded));
+        actors.filter_map(|(actor, enrolment)| Some((self.enrolled_manifest(actor)?, *enrolment)))
+    }
+}

@@ -1,0 +1,13 @@
+use std::process::ExitCode;
+
+use caseledger_shared::serve::process::run_service;
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args = case_manager::Args::parse();
+    run_service(args.node.log.clone(), async |stop| case_manager::start(args, stop)?.await).await
+}

@@ -1,0 +1,84 @@
+//! `Sync`: one replica's link.
+
+use std::sync::Arc;
+
+use caseledger_proto as pb;
+use caseledger_shared::{
+    core::LinkId,
+    protocol::Hello,
+    refusal::Result,
+    serve::{
+        Node, Stream, duplex, explain_undecoded,
+        link_wire::{down_to_wire, up_from_wire},
+        process::now,
+        wire::required,
+    },
+    trust::Grant,
+};
+use tonic::{Status, Streaming};
+
+use crate::core::Manager;
+
+/// Closes the link however the call ends.
+struct Link {
+    node: Arc<Node<Manager>>,
+    id: LinkId,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.node.step(|manager, _| manager.close_link(self.id));
+    }
+}
+
+pub fn serve(
+    node: Arc<Node<Manager>>,
+    grant: Grant,
+    mut requests: Streaming<pb::SyncRequest>,
+) -> Stream<pb::SyncResponse> {
+    duplex(async move |responses| {
+        let first = requests.message().await.map_err(explain_undecoded)?.unwrap_or_default();
+        let hello = Hello::try_from(required(first.hello, "hello")?)?;
+        let link = Link { id: node.new_link_id(), node };
+        link.node.step(|manager, now| manager.open_link(link.id, grant.clone(), hello, now));
+        let receiving = async {
+            link.receive(&grant, first.messages).await?;
+            while let Some(request) = requests.message().await.map_err(explain_undecoded)? {
+                link.receive(&grant, request.messages).await?;
+            }
+            // grpcurl closes its side at the end of its input, which must not end the output.
+            std::future::pending().await
+        };
+        let sending = async {
+            while let Ok(room) = responses.reserve().await {
+                room.send(Ok(link.next_response().await?));
+            }
+            Ok::<(), Status>(())
+        };
+        tokio::select! {
+            ended = receiving => ended,
+            ended = sending => ended,
+        }
+    })
+}
+
+impl Link {
+    async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
+        for message in messages {
+            let message = up_from_wire(message, &grant.actor, now().wall)?;
+            self.node.room().await;
+            std::future::poll_fn(|context| self.node.step(|manager, _| manager.poll_room(self.id, context.waker())))
+                .await?;
+            self.node.step(|manager, now| manager.handle(self.id, message, now))?;
+        }
+        Ok(())
+    }
+
+    async fn next_response(&self) -> Result<pb::SyncResponse> {
+        let mut messages = Vec::new();
+        for message in self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await? {
+            down_to_wire(message, self.node.disk(), &mut messages)?;
+        }
+        Ok(pb::SyncResponse { messages })
+    }
+}

@@ -1,0 +1,59 @@
+//! The manager's side of `Ledger`'s writes.
+
+use std::sync::Arc;
+
+use caseledger_proto as pb;
+use caseledger_shared::{
+    case::Role,
+    chain::CaseId,
+    core::{Core, Purpose},
+    protocol::Submission,
+    refusal::Result,
+    serve::{Node, Receipts, Writes, get_case, list_invitations, process::random_uuid},
+    trust::Grant,
+};
+use tonic::Status;
+
+use super::Service;
+use crate::core::{Manager, NewCase};
+
+#[tonic::async_trait]
+impl Writes for Service {
+    type Core = Manager;
+
+    fn node(&self) -> &Arc<Node<Manager>> {
+        &self.node
+    }
+
+    async fn create_case(&self, caller: Grant, request: pb::CreateCaseRequest) -> Result<pb::Case, Status> {
+        let given = |text: String| Some(text).filter(|text| !text.is_empty());
+        let new = NewCase {
+            case: CaseId(random_uuid()),
+            name: request.name,
+            id: given(request.id),
+            owner: given(request.owner).map(|owner| owner.parse()).transpose()?,
+            owner_roles: request.owner_roles.iter().map(|role| Role::parse(role)).collect::<Result<_>>()?,
+        };
+        self.node.room().await;
+        let case = self.node.run(|manager, now| manager.create_case(&caller.actor, new, now)).await?;
+        Ok(get_case(&self.node, &caller.actor, pb::GetCaseRequest { case_id: case.to_string(), min_position: None })
+            .await?)
+    }
+
+    async fn submit(&self, caller: &Grant, acts: Vec<Submission>) -> Result<Receipts> {
+        self.node.room().await;
+        let (results, ticket) = self.node.enter(|manager, now| {
+            manager.check_grant(caller, Purpose::Ledger, now).map(|()| manager.submit(&caller.actor, None, acts, now))
+        });
+        let node = self.node.clone();
+        Ok(Box::pin(async move { node.settle(ticket).await.and(results) }))
+    }
+
+    async fn list_invitations(
+        &self,
+        caller: Grant,
+        request: pb::ListInvitationsRequest,
+    ) -> Result<pb::ListInvitationsResponse, Status> {
+        Ok(list_invitations(&self.node, &caller.actor, request).await?)
+    }
+}

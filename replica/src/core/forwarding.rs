@@ -1,0 +1,132 @@
+//! The acts of the replica's actor, on their way to the manager. They go in order, and again on a new link.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use caseledger_shared::{
+    chain::{CaseId, Now},
+    protocol::{Receipt, Submission, ToManager},
+    refusal,
+    refusal::{Refusal, Result},
+};
+
+use super::{LinkState, Replica, track::Heard};
+
+/// A batch that has had no answer for this long is given up, so that it cannot hold up the others for good.
+const ANSWER_WAIT_MAX: Duration = Duration::from_secs(30);
+/// What one poll takes of acts, so that with their stamps and proofs they fit in a message.
+const POLL_BYTES: usize = 512 << 10;
+const STAMP_AND_PROOF_BYTES: usize = 600;
+
+/// Is given one result per act, or the failure that leaves them all unknown.
+pub type Reply = Box<dyn FnOnce(Result<Vec<Result<Receipt>>>) + Send>;
+
+struct Batch {
+    acts: Vec<Submission>,
+    deadline: Duration,
+    reply: Reply,
+}
+
+#[derive(Default)]
+pub(super) struct Writes {
+    batches: BTreeMap<u64, Batch>,
+    /// The number of the next batch, and of the first that the present link has not been given.
+    next: u64,
+    unsent: u64,
+}
+
+fn away(why: &str) -> Refusal {
+    refusal!(
+        ManagerAway,
+        "the manager is away ({why}); the write may or may not have been made, so retry it with the same id"
+    )
+}
+
+impl Writes {
+    pub fn concerns(&self, case: CaseId) -> bool {
+        self.batches.range(self.unsent..).any(|(_, batch)| batch.acts.iter().any(|act| act.case == Some(case)))
+    }
+
+    pub fn link_closed(&mut self, failure: Option<&str>) {
+        self.unsent = 0;
+        if let Some(failure) = failure {
+            std::mem::take(&mut self.batches).into_values().for_each(|batch| (batch.reply)(Err(away(failure))));
+        }
+    }
+
+    pub fn expire(&mut self, now: Duration) {
+        while let Some(oldest) = self.batches.first_entry().filter(|oldest| oldest.get().deadline <= now) {
+            (oldest.remove().reply)(Err(away("it has not answered")));
+        }
+    }
+
+    /// `results` are those of the acts that were fit to send.
+    pub fn answer(&mut self, number: u64, results: Vec<Result<Receipt>>) {
+        let Some(Batch { acts, reply, .. }) = self.batches.remove(&number) else { return };
+        let mut results = results.into_iter();
+        let result = |act: Submission| act.draft.map_or_else(|refusal| Some(Err(refusal)), |_| results.next());
+        reply(acts.into_iter().map(result).collect::<Option<_>>().ok_or_else(|| away("its answer is incomplete")));
+    }
+}
+
+impl Replica {
+    pub fn forward(&mut self, acts: Vec<Submission>, reply: Reply, now: Now) {
+        if acts.iter().all(|act| act.draft.is_err()) {
+            return reply(Ok(acts.into_iter().filter_map(|act| act.draft.err().map(Err)).collect()));
+        }
+        if let LinkState::Down(failure) = &self.link {
+            return reply(Err(away(failure)));
+        }
+        // A case that is not here may just have been created, or joined, through another node.
+        for case in acts.iter().filter_map(|act| act.case) {
+            if self.tracks.get(&case).is_none_or(|track| !track.is_seeded && track.heard.is_some()) {
+                self.tracks.entry(case).or_default().heard = None;
+                self.read_afresh(case, now);
+            } else if self.tracks[&case].next_read.is_none() {
+                self.read_afresh(case, now);
+            }
+        }
+        self.writes.batches.insert(self.writes.next, Batch { acts, deadline: now.uptime + ANSWER_WAIT_MAX, reply });
+        self.writes.next += 1;
+        self.sender.wake();
+    }
+
+    /// Stamps and takes the next batches. One waits until the manager has answered a Read for each of its cases,
+    /// since until then this replica cannot know what it holds. Merely lagging holds up nothing.
+    pub(super) fn take_acts(&mut self, messages: &mut Vec<ToManager>, now: Now) -> Result<()> {
+        let mut bytes = 0;
+        while bytes < POLL_BYTES
+            && self.link == LinkState::Connected
+            && let Some((number, batch)) = self.writes.batches.range_mut(self.writes.unsent..).next()
+        {
+            let heard = |case| self.tracks.get(&case).map(|track| (track.heard, track.is_seeded));
+            let is_ready = |case| matches!(heard(case), Some((Some(_), true) | (Some(Heard::NoSuchCase), _)));
+            if let Some(case) = batch.acts.iter().filter_map(|act| act.case).find(|case| !is_ready(*case)) {
+                // A batch that is sent again may find its case forgotten.
+                if heard(case).is_none() {
+                    self.read_afresh(case, now);
+                }
+                break;
+            }
+            let mut acts = Vec::with_capacity(batch.acts.len());
+            for act in &mut batch.acts {
+                let Ok(draft) = &mut act.draft else { continue };
+                if draft.takes_stamp()
+                    && let Some(case) = self.base.store.case(draft.case)?
+                {
+                    act.stamped_by_node = true;
+                    if let Err(refusal) = draft.stamp(case.tail) {
+                        act.draft = Err(refusal);
+                        continue;
+                    }
+                }
+                bytes += draft.activity.as_str().len() + STAMP_AND_PROOF_BYTES;
+                acts.push(act.clone());
+                // On a later link the stamp is no longer this node's position.
+                act.stamped_by_node = false;
+            }
+            messages.push(ToManager::Acts { number: *number, acts });
+            self.writes.unsent = number + 1;
+        }
+        Ok(())
+    }
+}

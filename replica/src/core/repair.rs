@@ -1,0 +1,68 @@
+//! Repairing a split: finding the last entry that both chains share, and setting this replica's later ones aside.
+
+use caseledger_shared::{
+    chain::{Entry, Now, Position, Seed},
+    protocol::Reseed,
+    refusal::Result,
+};
+
+use super::{Replica, track::Heard};
+
+impl Replica {
+    pub(super) fn handle_reseed(&mut self, Reseed { seed, position, provoked_by }: Reseed, now: Now) -> Result<()> {
+        let id = seed.case;
+        let Some(is_same_seed) = self.base.store.case(id)?.map(|case| case.state.seed == seed) else { return Ok(()) };
+        // It answers something that this replica no longer claims.
+        if !self.base.store.holds(id, provoked_by)? {
+            return Ok(());
+        }
+        if !is_same_seed {
+            return self.rewind(seed.genesis(), seed, now).map(drop);
+        }
+        if !self.base.store.holds(id, position)? {
+            // The chains part somewhere before. The first canonical entry that is not stored will show where.
+            let track = self.tracks.entry(id).or_default();
+            (track.repair, track.heard) = (Some(Box::new(provoked_by)), Some(Heard::Split));
+        } else if position.index < provoked_by.index {
+            self.rewind(position, seed, now)?;
+        }
+        Ok(())
+    }
+
+    /// If a repair is under way and `entry` is where the chains part, makes the tail its predecessor.
+    pub(super) fn rewind_for(&mut self, entry: &Entry) -> Result<bool> {
+        let Some(split) = self.tracks.get(&entry.case).and_then(|track| track.repair.as_deref().copied()) else {
+            return Ok(false);
+        };
+        if entry.index > split.index || !self.base.store.holds(entry.case, entry.predecessor())? {
+            return Ok(false);
+        }
+        let Some(seed) = self.base.store.case(entry.case)?.map(|case| case.state.seed.clone()) else {
+            return Ok(false);
+        };
+        self.set_aside_after(entry.predecessor(), seed)
+    }
+
+    fn rewind(&mut self, shared: Position, seed: Seed, now: Now) -> Result<bool> {
+        let case = seed.case;
+        let is_done = self.set_aside_after(shared, seed)?;
+        if is_done {
+            self.drain(case, shared, now)?;
+        }
+        Ok(is_done)
+    }
+
+    fn set_aside_after(&mut self, shared: Position, seed: Seed) -> Result<bool> {
+        let case = seed.case;
+        let count = self.tail(case)?.map_or(0, |tail| i64::from(tail.index) - i64::from(shared.index));
+        self.base.store.rewind(seed, shared.index)?;
+        tracing::warn!(%case, "repaired a split: set aside {count} entries after entry {}", shared.index);
+        self.counters.repairs += 1;
+        if self.buffer.count(case) == 0 {
+            self.close_gap(case);
+        }
+        let track = self.tracks.entry(case).or_default();
+        (track.repair, track.stuck, track.heard) = (None, None, Some(Heard::Held));
+        Ok(true)
+    }
+}

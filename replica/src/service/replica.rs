@@ -1,0 +1,133 @@
+//! The `Replica` service.
+
+use std::ops::Bound;
+
+use caseledger_proto::{self as pb, deliver_request::Item};
+use caseledger_shared::{
+    case::not_found,
+    chain::{CaseId, Seed},
+    core::Core,
+    refusal::{Reason, Result},
+    serve::{
+        Stream, caller,
+        link_wire::announced,
+        page_of,
+        wire::{entries_to_wire, required},
+    },
+};
+use tonic::{Request, Response, Status};
+
+use super::Service;
+use crate::core::{CaseStatus, Condition, Counters, LinkState, Outcome, Replica};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl pb::replica_server::Replica for Service {
+    type ReadSetAsideStream = Stream<pb::ReadSetAsideResponse>;
+
+    async fn deliver(&self, request: Request<pb::DeliverRequest>) -> Answer<pb::DeliverResponse> {
+        caller(&request)?.check_may_write()?;
+        self.node.room().await;
+        let (outcome, tail) = match required(request.into_inner().item, "seed` or `entry")? {
+            Item::Seed(seed) => {
+                let seed = Seed::try_from(seed)?;
+                let case = seed.case;
+                self.node.run(|replica, now| Ok((replica.receive_seed(seed, now)?, replica.tail(case)?))).await?
+            }
+            Item::Entry(entry) => {
+                let (case, entry) = (entry.case_id.parse()?, announced(entry)?);
+                if let Err((_, malformed)) = &entry
+                    && malformed.reason != Reason::BadHash
+                {
+                    return Err(malformed.clone().into());
+                }
+                self.node.run(|replica, now| Ok((replica.receive_entry(entry, now)?, replica.tail(case)?))).await?
+            }
+        };
+        let (outcome, detail) = match outcome {
+            Outcome::Applied => (pb::Outcome::Applied, String::new()),
+            Outcome::AlreadyStored => (pb::Outcome::AlreadyStored, String::new()),
+            Outcome::Held => (pb::Outcome::Held, String::new()),
+            Outcome::Dropped => (pb::Outcome::Dropped, String::new()),
+            Outcome::Conflicts => (pb::Outcome::Conflicts, String::new()),
+            Outcome::False(fault) => (pb::Outcome::BadHash, fault.message),
+            Outcome::Refused(refusal) => (pb::Outcome::Refused, refusal.message),
+        };
+        Ok(Response::new(pb::DeliverResponse {
+            outcome: outcome.into(),
+            ledger_position: tail.map(Into::into),
+            detail,
+        }))
+    }
+
+    async fn get_status(&self, request: Request<pb::GetStatusRequest>) -> Answer<pb::GetStatusResponse> {
+        let request = request.into_inner();
+        let given = |id: &String| Some(id).filter(|id| !id.is_empty()).map(|id| id.parse::<CaseId>()).transpose();
+        let (only, after) = (given(&request.case_id)?, given(&request.page_token)?);
+        Ok(Response::new(self.node.run(|replica, _| status(replica, only, after)).await?))
+    }
+
+    async fn read_set_aside(&self, request: Request<pb::ReadSetAsideRequest>) -> Answer<Self::ReadSetAsideStream> {
+        let (case, node) = (request.into_inner().case_id.parse()?, self.node.clone());
+        node.run(|replica, _| replica.tail(case)?.ok_or_else(|| not_found(case))).await?;
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            let mut after = String::new();
+            while let Some((token, plan)) = node.run(|replica, _| replica.base().store.plan_set_aside(case, &after)).await? {
+                after = token;
+                yield pb::ReadSetAsideResponse { entries: entries_to_wire(plan.read(node.disk())?, false) };
+            }
+        })))
+    }
+}
+
+fn status(replica: &mut Replica, only: Option<CaseId>, after: Option<CaseId>) -> Result<pb::GetStatusResponse> {
+    let range = match only {
+        Some(case) => (Bound::Included(case), Bound::Included(case)),
+        None => (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded),
+    };
+    let (cases, next_page_token) = page_of(replica.cases(range), CaseId::to_string);
+    if let Some(case) = only.filter(|_| cases.is_empty()) {
+        return Err(not_found(case));
+    }
+    let (link, link_error) = match replica.link_state() {
+        LinkState::Connecting => (pb::LinkState::Connecting, String::new()),
+        LinkState::Connected => (pb::LinkState::Connected, String::new()),
+        LinkState::Down(failure) => (pb::LinkState::Down, failure.clone()),
+    };
+    let Counters { held, rejects, faults, repairs } = replica.counters();
+    Ok(pb::GetStatusResponse {
+        node_id: replica.base().node.to_string(),
+        link: link.into(),
+        link_error,
+        cases: cases.into_iter().map(|case| replica.case_status(case).map(case_to_wire)).collect::<Result<_>>()?,
+        next_page_token,
+        entries_held: held,
+        rejects,
+        faults,
+        repairs,
+        buffer_bytes: replica.buffer_bytes() as u64,
+    })
+}
+
+fn case_to_wire(status: CaseStatus) -> pb::CaseStatus {
+    let (state, detail) = match status.condition {
+        Condition::Following => (pb::CaseCondition::Following, String::new()),
+        Condition::AwaitingSeed => (pb::CaseCondition::AwaitingSeed, String::new()),
+        Condition::Gap => (pb::CaseCondition::Gap, String::new()),
+        Condition::Stuck(reason) => (pb::CaseCondition::Stuck, reason),
+        Condition::Split => (pb::CaseCondition::Split, String::new()),
+        Condition::UnknownToManager => (pb::CaseCondition::UnknownToManager, String::new()),
+    };
+    let set_aside = status.set_aside.into_iter();
+    pb::CaseStatus {
+        case_id: status.case.to_string(),
+        ledger_position: status.tail.map(Into::into),
+        held: status.held.try_into().ok(),
+        state: state.into(),
+        detail,
+        set_aside: set_aside
+            .map(|run| pb::SetAside { first_index: Some(run.first_index), last: Some(run.last.into()) })
+            .collect(),
+    }
+}

@@ -1,0 +1,142 @@
+//! A replica's side of `Ledger`'s writes: forwarded, and answered once this replica has applied them.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use caseledger_proto::{self as pb, ledger_client::LedgerClient};
+use caseledger_shared::{
+    chain::{CaseId, Position},
+    core::{Core, Purpose},
+    protocol::Submission,
+    refusal,
+    refusal::{Refusal, Result},
+    serve::{
+        MESSAGE_BYTES_MAX, Node, Receipts, Writes,
+        dial::Authorized,
+        process::random_uuid,
+        wire::{optional_position, required},
+    },
+    trust::Grant,
+};
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use super::Service;
+use crate::core::Replica;
+
+/// How long an answer waits for this replica to apply an entry that the manager has committed.
+const APPLY_WAIT_MAX: Duration = Duration::from_secs(30);
+/// What an act costs in memory beyond its text.
+const ACT_OVERHEAD_BYTES: usize = 512;
+
+/// Waits until this replica holds the position durably.
+async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Result<()> {
+    let mut watch = node.watch(case);
+    let holds =
+        |replica: &mut Replica, _| Ok(replica.tail(case)?.is_some() && replica.base().store.holds(case, position)?);
+    let waiting = async {
+        while !node.run(holds).await? {
+            watch.moved().await;
+        }
+        Ok(())
+    };
+    tokio::time::timeout(APPLY_WAIT_MAX, waiting).await.unwrap_or_else(|_| {
+        let index = position.index;
+        Err(refusal!(
+            ManagerAway,
+            "the manager has committed entry {index} of {case}, but this replica has not applied it; see `GetStatus`"
+        ))
+    })
+}
+
+impl Service {
+    /// Makes a call on the manager that is safe to repeat. It is repeated once, since a link may end just as it is renewed.
+    async fn pass_on<T, F>(&self, call: impl Fn(LedgerClient<Authorized>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<tonic::Response<T>, Status>>,
+    {
+        let mut is_repeat = false;
+        loop {
+            let client = LedgerClient::new(self.link.channel().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
+            let status = match call(client).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) => status,
+            };
+            // It is the link's token that the manager judged, not the caller's.
+            match Refusal::of_status(&status).filter(|_| status.code() != tonic::Code::Unauthenticated) {
+                Some(refusal) => return Err(refusal),
+                None if std::mem::replace(&mut is_repeat, true) => {
+                    return Err(refusal!(
+                        ManagerAway,
+                        "the link to the manager failed; retry, with the same id for a write"
+                    ));
+                }
+                None => tokio::task::yield_now().await,
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Writes for Service {
+    type Core = Replica;
+
+    fn node(&self) -> &Arc<Node<Replica>> {
+        &self.node
+    }
+
+    async fn create_case(&self, _: Grant, mut request: pb::CreateCaseRequest) -> Result<pb::Case, Status> {
+        if request.id.is_empty() {
+            request.id = random_uuid().urn().to_string();
+        }
+        let create = |mut manager: LedgerClient<_>| {
+            let request = request.clone();
+            async move { manager.create_case(request).await }
+        };
+        let case = required(self.pass_on(create).await?.case, "case")?;
+        let id = required(case.seed.as_ref(), "seed")?.case_id.parse()?;
+        applied(&self.node, id, required(optional_position(case.ledger_position.clone())?, "ledger_position")?).await?;
+        Ok(case)
+    }
+
+    async fn submit(&self, caller: &Grant, acts: Vec<Submission>) -> Result<Receipts> {
+        let bytes =
+            |act: &Submission| act.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len()) + ACT_OVERHEAD_BYTES;
+        let room = self.forwarding.clone().acquire_many_owned(acts.iter().map(bytes).sum::<usize>() as u32).await;
+        let cases: Vec<_> = acts.iter().map(|act| act.case).collect();
+        let (reply, answer) = oneshot::channel();
+        let reply = Box::new(move |results| {
+            drop(room);
+            _ = reply.send(results);
+        });
+        self.node.step(|replica, now| {
+            replica.check_grant(caller, Purpose::Ledger, now).map(|()| replica.forward(acts, reply, now))
+        })?;
+        let node = self.node.clone();
+        Ok(Box::pin(async move {
+            let results =
+                answer.await.map_err(|_| refusal!(Stopping, "this node is stopping; retry with the same id"))??;
+            let mut farthest = BTreeMap::<CaseId, Position>::new();
+            for (case, position) in
+                cases.iter().zip(&results).filter_map(|(case, result)| case.zip(result.as_ref().ok()?.position))
+            {
+                farthest.entry(case).and_modify(|held| *held = position.max(*held)).or_insert(position);
+            }
+            for (case, position) in farthest {
+                applied(&node, case, position).await?;
+            }
+            Ok(results)
+        }))
+    }
+
+    async fn list_invitations(
+        &self,
+        _: Grant,
+        request: pb::ListInvitationsRequest,
+    ) -> Result<pb::ListInvitationsResponse, Status> {
+        let list = |mut manager: LedgerClient<_>| {
+            let request = request.clone();
+            async move { manager.list_invitations(request).await }
+        };
+        Ok(self.pass_on(list).await?)
+    }
+}

@@ -1,0 +1,99 @@
+//! The parse edge: an activity becomes an act, with no knowledge of its case's state.
+
+use super::{
+    Deed,
+    fields::{Fields, resembles},
+};
+use crate::{
+    chain::{ActorId, CaseId, Entry, Held, Json, Object, Position},
+    refusal,
+    refusal::{Refusal, Result, quote},
+    require,
+    trust::{PublicKey, proof},
+};
+
+pub const STAMP: &str = "ledgerPosition";
+
+/// What `apply` needs of an activity.
+#[derive(Clone, Debug)]
+pub struct Act {
+    pub id: String,
+    pub actor: ActorId,
+    /// None only from a sender that has never held the ledger. `apply` refuses any other act without one.
+    pub stamp: Option<Position>,
+    /// The key whose proof on the activity verifies.
+    pub signer: Option<PublicKey>,
+    pub deed: Deed,
+}
+
+impl Act {
+    pub fn parse(case: CaseId, activity: &Object<'_>) -> Result<Self> {
+        let context = activity.required("context")?;
+        require!(case.is(&context), BadActivity, "`context` is {}, but the act is sent to {case}", quote(&context));
+        activity.required("published")?;
+        Ok(Self {
+            id: activity.id()?,
+            actor: activity.required("actor")?.parse()?,
+            deed: Deed::parse(case, activity)?,
+            stamp: stamp(activity)?,
+            signer: proof::verify(activity)?,
+        })
+    }
+
+    pub fn of_entry(entry: &Entry) -> Result<Self> {
+        let act = Self::parse(entry.case, &as_activity(entry.payload.json())?)?;
+        require!(act.id == entry.object_id, BadActivity, "the entry's object id is not its activity's id");
+        Ok(act)
+    }
+
+    /// The stamp that an entry records.
+    pub fn stamp_of(entry: &Entry) -> Option<Position> {
+        stamp(&entry.payload.json().object()?).ok()?
+    }
+}
+
+pub fn as_activity(json: Json<'_>) -> Result<Object<'_>> {
+    json.object().ok_or_else(|| refusal!(BadActivity, "an activity is a JSON object with `type` and `object`"))
+}
+
+fn stamp(activity: &Object<'_>) -> Result<Option<Position>> {
+    let bad = |problem: String| -> Refusal {
+        refusal!(BadStamp, r#"{problem}; a stamp is "{STAMP}":{{"logIndex":<number>,"entryHash":"<64 hex digits>"}}"#)
+    };
+    // A near miss is never replaced: the ledger would show a position that the sender did not state.
+    for (name, _) in activity.members() {
+        if name != STAMP && [STAMP, "logIndex", "entryHash"].iter().any(|known| resembles(&name, known)) {
+            return Err(bad(format!("{} is not where a stamp goes", quote(&name))));
+        }
+    }
+    let Some(stamp) = activity.get(STAMP) else { return Ok(None) };
+    let stamp = stamp.object().ok_or_else(|| bad(format!("`{STAMP}` is not an object")))?;
+    if let Some((name, _)) = stamp.members().find(|(name, _)| !["logIndex", "entryHash", "type"].contains(&&**name)) {
+        return Err(bad(format!("the stamp has a member {}", quote(&name))));
+    }
+    let index = stamp.get("logIndex").and_then(|index| index.text().parse().ok()).filter(|index| *index >= -1);
+    let hash = stamp.get("entryHash").and_then(|hash| hash.string()?.parse().ok());
+    Ok(Some(Position {
+        index: index.ok_or_else(|| bad("the stamp's `logIndex` is not a whole number from -1".into()))?,
+        hash: hash.ok_or_else(|| bad("the stamp's `entryHash` is not a hash in lower-case hex".into()))?,
+    }))
+}
+
+/// An entry from elsewhere, with its activity parsed and its proof checked before any lock is taken.
+#[derive(Clone, Debug)]
+pub struct Received {
+    pub entry: Entry,
+    pub act: Result<Act>,
+}
+
+impl From<Entry> for Received {
+    fn from(entry: Entry) -> Self {
+        Self { act: Act::of_entry(&entry), entry }
+    }
+}
+
+impl Held for Received {
+    fn entry(&self) -> &Entry {
+        &self.entry
+    }
+}

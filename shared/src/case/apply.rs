@@ -1,0 +1,240 @@
+//! The one `apply`: may this sender do this now, and what follows from it?
+
+use super::{
+    Access, Act, CaseState, Deed, Membership, Report, Semantic, not_found,
+    state::{MANAGER, SeatNumber, Thing},
+    vocabulary::{Noun, Rule, Sender, Verb},
+};
+use crate::{
+    chain::{Entry, Position},
+    refusal,
+    refusal::{Refusal, Result, quote},
+    require,
+};
+
+/// `GetCase` lists every report, and must fit in a message.
+const REPORTS_MAX: usize = 500;
+
+/// What `apply` needs to know of the chain.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    /// The entry that holds the act. Its place in the chain has been checked.
+    pub entry: &'a Entry,
+    /// Whether the chain holds the act's stamp. It matters only if [`Act::may_answer_full_case`].
+    pub stamp_is_held: bool,
+}
+
+impl Act {
+    /// Whether this could be the one act that a position can refuse, so that its stamp must be looked up.
+    pub fn may_answer_full_case(&self) -> bool {
+        matches!(self.deed, Deed::Refer { verb: Verb::Accept | Verb::TentativeReject | Verb::Reject, .. })
+    }
+}
+
+impl CaseState {
+    /// The semantic type that the act's entry must have.
+    pub fn classify(&self, act: &Act) -> Result<Semantic> {
+        self.judge_sender(act).map(|(rule, _)| rule.semantic)
+    }
+
+    /// Whether this is an act that the manager writes of its own accord, and nobody submits.
+    pub fn is_managers_own(&self, act: &Act) -> bool {
+        self.resolve(act).is_ok_and(|(rule, _)| match rule.sender {
+            Sender::Manager => true,
+            Sender::OwnerOrManager => self.seats.get(&act.actor) == Some(&MANAGER) && self.owner != MANAGER,
+            _ => false,
+        })
+    }
+
+    /// Folds one entry into the state, or refuses it and changes nothing.
+    pub fn apply(&mut self, act: &Act, context: Context<'_>) -> Result<Semantic> {
+        let (rule, thing) = self.judge_sender(act)?;
+        let (semantic, entry) = (rule.semantic, context.entry);
+        require!(
+            entry.semantic_type == <&str>::from(semantic),
+            BadActivity,
+            "the entry's semantic type is {}, but its activity is {semantic}",
+            quote(&entry.semantic_type)
+        );
+        if !semantic.changes_state() {
+            return Ok(semantic);
+        }
+        self.check_unused(&act.id)?;
+        let named = self.take_effect(act, semantic, thing, context)?;
+        self.named.insert(act.id.clone(), named);
+        self.milestones.push(entry.index);
+        self.settle_access(entry.position());
+        Ok(semantic)
+    }
+
+    pub(super) fn check_unused(&self, id: &str) -> Result<()> {
+        require!(
+            !self.named.contains_key(id),
+            IdReused,
+            "the case has already used the id {}; choose another",
+            quote(id)
+        );
+        Ok(())
+    }
+
+    fn judge_sender(&self, act: &Act) -> Result<(Rule, Thing)> {
+        if self.participants.is_empty() {
+            let is_opening = matches!(act.deed, Deed::CreateCase { .. });
+            require!(is_opening, WrongState, "a case's first entry is Create(VulnerabilityCase)");
+            return self.resolve(act);
+        }
+        let seat = *self.seats.get(&act.actor).ok_or_else(|| not_found(self.seed.case))?;
+        let sender = &self.participants[seat];
+        let resolved = self.resolve(act);
+        if !sender.is_active() {
+            // One answer for all but the acts that are open to it, so that a refusal tells it nothing of the case.
+            let is_open = !self.closed
+                && !sender.is_revoked()
+                && resolved.as_ref().is_ok_and(|(rule, thing)| match rule.sender {
+                    Sender::Invitee => *thing == Thing::CaseInvite(seat) && sender.membership == Membership::Invited,
+                    Sender::Joined => sender.membership == Membership::Joined,
+                    _ => false,
+                });
+            if !is_open {
+                return Err(self.refuse_inactive(seat));
+            }
+        }
+        require!(!self.closed, CaseClosed, "the owner has closed this case to further acts");
+        let (rule, thing) = resolved?;
+        let (verb, noun) = (rule.verb, rule.noun);
+        match rule.sender {
+            Sender::Manager => {
+                require!(seat == MANAGER, NotAllowed, "only the manager writes {verb}({noun})");
+            }
+            Sender::OwnerOrManager if seat == MANAGER => {}
+            Sender::Owner | Sender::OwnerOrManager => {
+                require!(seat == self.owner, NotAllowed, "only the owner, {}, sends {verb}({noun})", self.owner());
+            }
+            Sender::Invitee | Sender::Active | Sender::Joined => {}
+        }
+        require!(
+            act.stamp.is_some() || sender.access == Access::Nothing,
+            BadStamp,
+            "the act has no `ledgerPosition`, the last entry that its sender had seen"
+        );
+        self.check_proof(seat, act)?;
+        Ok((rule, thing))
+    }
+
+    fn refuse_inactive(&self, seat: SeatNumber) -> Refusal {
+        let sender = &self.participants[seat];
+        if sender.access == Access::Nothing && !matches!(sender.membership, Membership::Invited | Membership::Joined) {
+            return not_found(self.seed.case);
+        }
+        refusal!(NotActive, "{} is not active in this case; `ListInvitations` shows what it may answer", sender.actor)
+    }
+
+    fn check_proof(&self, seat: SeatNumber, act: &Act) -> Result<()> {
+        let actor = &act.actor;
+        let manifest = self.participants[seat].manifest.as_ref();
+        let manifest = manifest.ok_or_else(|| refusal!(WrongState, "the ledger holds no manifest of {actor} yet"))?;
+        match act.signer {
+            Some(key) => {
+                require!(
+                    manifest.signing_key == Some(key),
+                    BadProof,
+                    "the act is signed with {key}, which is not the current key of {actor}; sign it again"
+                );
+            }
+            // The manager's validations vouch for its own acts.
+            None => {
+                require!(
+                    seat == MANAGER || !manifest.validates || manifest.allow_unsigned,
+                    BadProof,
+                    "{actor} validates, so its acts need a proof; send them through its replica or with `caseledger`"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the act's row in the table, and the thing that it refers to.
+    fn resolve(&self, act: &Act) -> Result<(Rule, Thing)> {
+        let (verb, noun) = match &act.deed {
+            Deed::Note => (Verb::Add, Noun::Note),
+            Deed::OtherObject => (Verb::Add, Noun::Other),
+            Deed::Report { .. } => (Verb::Add, Noun::VulnerabilityReport),
+            Deed::CreateCase { .. } => (Verb::Create, Noun::VulnerabilityCase),
+            Deed::Invite { .. } => (Verb::Invite, Noun::Actor),
+            Deed::Seat(_) => (Verb::Add, Noun::CaseParticipant),
+            Deed::UpdateKey(_) => (Verb::Update, Noun::CaseParticipant),
+            Deed::InviteToFullCase { .. } => (Verb::Invite, Noun::VulnerabilityCase),
+            Deed::ProposeEmbargo { .. } => (Verb::Invite, Noun::EmbargoEvent),
+            Deed::ParticipantStatus(_) => (Verb::Add, Noun::ParticipantStatus),
+            Deed::CaseStatus(_) => (Verb::Add, Noun::CaseStatus),
+            Deed::OfferOwnership { .. } => (Verb::Offer, Noun::VulnerabilityCase),
+            Deed::LeaveCase => (Verb::Leave, Noun::VulnerabilityCase),
+            Deed::Refer { verb, id, declared } => return self.look_up(*verb, id, *declared),
+        };
+        Ok((Rule::find(verb, noun)?, Thing::Act))
+    }
+
+    fn look_up(&self, verb: Verb, id: &str, declared: Option<Noun>) -> Result<(Rule, Thing)> {
+        let participant = self.seat_named(id).filter(|_| verb == Verb::Remove).map(Thing::Participant);
+        let mut found = participant.into_iter().chain(self.named.get(id).copied()).filter_map(|thing| {
+            let noun = match thing {
+                Thing::Act => return None,
+                Thing::CaseInvite(_) => Noun::Invite,
+                Thing::FullCaseInvite(_) => Noun::FullCaseInvite,
+                Thing::EmbargoInvite(_) => Noun::EmbargoInvite,
+                Thing::Embargo(_) => Noun::EmbargoEvent,
+                Thing::Offer => Noun::Offer,
+                Thing::Participant(_) => Noun::CaseParticipant,
+            };
+            declared.is_none_or(|declared| declared.covers(noun)).then_some((noun, thing))
+        });
+        let (noun, thing) = found.next().ok_or_else(|| {
+            let sought = declared.map_or("Invite, Offer, embargo or participant".into(), |noun| noun.to_string());
+            refusal!(UnknownObject, "the case has no {sought} with the id {}; a new object needs its `type`", quote(id))
+        })?;
+        Ok((Rule::find(verb, noun)?, thing))
+    }
+
+    /// Each effect makes all its checks before its first change. Returns what the act's id will stand for.
+    fn take_effect(&mut self, act: &Act, semantic: Semantic, thing: Thing, context: Context<'_>) -> Result<Thing> {
+        let (index, now) = (context.entry.index, context.entry.received_at);
+        let sender = self.seats.get(&act.actor).copied().unwrap_or(MANAGER);
+        match (&act.deed, thing) {
+            (Deed::Note | Deed::OtherObject, _) => {}
+            (Deed::Report { id, name }, _) => {
+                require!(self.reports.len() < REPORTS_MAX, CaseLimit, "a case holds at most {REPORTS_MAX} reports");
+                let id = id.as_ref().unwrap_or(&act.id).clone();
+                self.reports.push(Report { id, name: name.clone(), actor: act.actor.clone(), index });
+            }
+            (Deed::CreateCase { seed, name, seats }, _) => self.open(&act.actor, seed, name, seats)?,
+            (Deed::Invite { invitee, roles, message }, _) => return self.invite(&act.id, invitee, roles, message),
+            (Deed::Seat(manifest), _) => self.seat(manifest)?,
+            (Deed::UpdateKey(manifest), _) => self.update_key(manifest)?,
+            (Deed::InviteToFullCase { invitee }, _) => {
+                let floor: Position = context.entry.predecessor();
+                require!(act.stamp == Some(floor), BadStamp, "a full-case Invite is stamped with the entry before it");
+                return self.invite_to_full_case(&act.id, invitee, floor);
+            }
+            (Deed::ProposeEmbargo { id, end, terms }, _) => return self.propose(act, sender, id, *end, terms, now),
+            (Deed::ParticipantStatus(status), _) => self.set_status(sender, status)?,
+            (Deed::CaseStatus(public), _) => self.set_public(*public)?,
+            (Deed::OfferOwnership { target }, _) => return self.offer_ownership(&act.id, target),
+            (Deed::LeaveCase, _) => self.leave(sender)?,
+            (Deed::Refer { verb, id, .. }, Thing::CaseInvite(_)) => self.answer_invite(sender, id, *verb)?,
+            (Deed::Refer { verb, id, .. }, Thing::FullCaseInvite(_)) => {
+                self.answer_full_case(sender, id, *verb, act.stamp.filter(|_| context.stamp_is_held))?;
+            }
+            (Deed::Refer { verb, .. }, Thing::EmbargoInvite(version)) => self.answer_embargo(sender, version, *verb)?,
+            (Deed::Refer { .. }, Thing::Embargo(version)) => match semantic {
+                Semantic::ActivateEmbargoOnCase => self.activate(version, now)?,
+                Semantic::RejectEmbargoProposalOnCase => self.drop_proposal(version)?,
+                Semantic::WithdrawFromEmbargoOnCase => self.withdraw(sender, version)?,
+                _ => self.terminate(sender, version, now)?,
+            },
+            (Deed::Refer { verb, id, .. }, Thing::Offer) => self.answer_offer(sender, id, *verb)?,
+            (Deed::Refer { .. }, Thing::Participant(seat)) => self.remove(seat)?,
+            (Deed::Refer { id, .. }, Thing::Act) => return Err(refusal!(UnknownObject, "{} takes no act", quote(id))),
+        }
+        Ok(Thing::Act)
+    }
+}

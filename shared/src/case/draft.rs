@@ -1,0 +1,100 @@
+//! An act on its way to the ledger: canonicalised once, completed, stamped and signed.
+
+use uuid::Uuid;
+
+use super::{
+    Act,
+    act::{STAMP, as_activity},
+    fields::Fields,
+};
+use crate::{
+    chain::{ActorId, Canonical, CaseId, Object, Position, Time, json_string},
+    refusal::{Result, quote},
+    require,
+    trust::{SecretKey, proof},
+};
+
+/// With its envelope, an entry must fit gRPC's usual 4 MiB.
+pub const ACTIVITY_BYTES_MAX: usize = 3 << 20;
+
+/// A complete activity within the size limit, and the act that it states.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub case: CaseId,
+    pub act: Act,
+    pub activity: Canonical,
+}
+
+impl Draft {
+    /// Reads what `sender` sent to `case`, and fills in what it left out of `id`, `actor`, `context` and `published`.
+    pub fn parse(case: CaseId, text: &str, sender: &ActorId, now: Time, new_id: impl FnOnce() -> Uuid) -> Result<Self> {
+        let sent = Canonical::parse(text)?;
+        check_size(&sent)?;
+        let members = as_activity(sent.json())?;
+        let missing = |name| members.get(name).is_none();
+        let filling = [
+            ("id", missing("id").then(|| json_string(&new_id().urn().to_string()))),
+            ("actor", missing("actor").then(|| json_string(sender.as_str()))),
+            ("context", missing("context").then(|| json_string(&case.to_string()))),
+            ("published", missing("published").then(|| json_string(&now.to_string()))),
+        ];
+        let (mut members, mut is_filled) = (members, false);
+        for (name, value) in filling.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
+            require!(members.get("proof").is_none(), BadProof, "a signed act must state its own `{name}`");
+            members.set(name, value.json());
+            is_filled = true;
+        }
+        let actor = members.required("actor")?;
+        require!(
+            actor == sender.as_str(),
+            BadActivity,
+            "`actor` is {}, but the token is that of {sender}",
+            quote(&actor)
+        );
+        let act = Act::parse(case, &members)?;
+        let activity = if is_filled { members.to_canonical() } else { sent };
+        check_size(&activity)?;
+        Ok(Self { case, act, activity })
+    }
+
+    /// Whether a node may still add its stamp: the caller gave none, and no proof would break.
+    pub fn takes_stamp(&self) -> bool {
+        self.act.stamp.is_none() && self.act.signer.is_none()
+    }
+
+    pub fn stamp(&mut self, position: Position) -> Result<()> {
+        let (stamp, mut members) = (position.to_canonical(), self.members());
+        members.set(STAMP, stamp.json());
+        self.activity = members.to_canonical();
+        self.act.stamp = Some(position);
+        check_size(&self.activity)
+    }
+
+    /// Adds a proof, unless the caller brought its own.
+    pub fn sign(&mut self, key: &SecretKey) {
+        if self.act.signer.is_none() {
+            self.activity = proof::sign(&self.members(), key, None);
+            self.act.signer = Some(key.public());
+        }
+    }
+
+    /// Whether `recorded` is this act: a retry may differ in what a node adds afresh each time.
+    pub fn repeats(&self, recorded: &Canonical) -> bool {
+        let essence = |members: Object<'_>| members.without(&[STAMP, "published", "proof"]).to_canonical();
+        recorded.json().object().map(essence) == Some(essence(self.members()))
+    }
+
+    fn members(&self) -> Object<'_> {
+        self.activity.json().object().unwrap_or_default()
+    }
+}
+
+fn check_size(activity: &Canonical) -> Result<()> {
+    let bytes = activity.as_str().len();
+    require!(
+        bytes <= ACTIVITY_BYTES_MAX,
+        TooLarge,
+        "the activity is {bytes} bytes in canonical form, over the limit of 3 MiB ({ACTIVITY_BYTES_MAX} bytes)"
+    );
+    Ok(())
+}

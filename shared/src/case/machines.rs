@@ -1,0 +1,113 @@
+//! The state machines, as data.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray};
+
+use crate::{refusal::Result, require};
+
+pub trait Machine: Copy + Eq + Display + 'static {
+    const NAME: &'static str;
+    /// Each state that can be left, with the states that come straight after it.
+    const MOVES: &'static [(Self, &'static [Self])];
+
+    fn next(self) -> &'static [Self] {
+        Self::MOVES.iter().find(|(from, _)| *from == self).map_or(&[], |(_, to)| to)
+    }
+
+    /// A participant may repeat its state, or skip ahead along the moves.
+    fn open_moves(self) -> Vec<Self> {
+        let mut open = vec![self];
+        let mut visited = 0;
+        while let Some(&state) = open.get(visited) {
+            let new: Vec<_> = state.next().iter().filter(|next| !open.contains(next)).collect();
+            open.extend(new);
+            visited += 1;
+        }
+        open
+    }
+
+    fn check_move(self, to: Self) -> Result<()> {
+        check_among(self, to, &self.open_moves())
+    }
+
+    /// For a machine that takes one step at a time.
+    fn check_step(self, to: Self) -> Result<()> {
+        check_among(self, to, self.next())
+    }
+}
+
+fn check_among<M: Machine>(from: M, to: M, open: &[M]) -> Result<()> {
+    let names = || open.iter().filter(|state| **state != from).map(M::to_string).collect::<Vec<_>>().join(", ");
+    require!(
+        open.contains(&to),
+        WrongState,
+        "{} is {from} and cannot move to {to}; open moves: {}",
+        M::NAME,
+        Some(names()).filter(|names| !names.is_empty()).as_deref().unwrap_or("none")
+    );
+    Ok(())
+}
+
+macro_rules! machine {
+    ($(#[$doc:meta])* $machine:ident, $name:literal, [$($state:ident = $spelled:literal),+], $($from:ident => [$($to:ident),+]),+) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray, Serialize, Deserialize)]
+        pub enum $machine {
+            $(#[strum(serialize = $spelled)] $state),+
+        }
+
+        impl Machine for $machine {
+            const NAME: &'static str = $name;
+            const MOVES: &'static [(Self, &'static [Self])] = &[$((Self::$from, &[$(Self::$to),+])),+];
+        }
+    };
+}
+
+machine! {
+    /// What a participant makes of the report. CLOSED is leaving.
+    ReportState, "rmState",
+    [Received = "RECEIVED", Valid = "VALID", Invalid = "INVALID", Accepted = "ACCEPTED", Deferred = "DEFERRED", Closed = "CLOSED"],
+    Received => [Valid, Invalid, Closed],
+    Invalid => [Valid, Closed],
+    Valid => [Accepted, Deferred],
+    Accepted => [Deferred, Closed],
+    Deferred => [Accepted, Closed]
+}
+
+machine! {
+    /// How far a vendor's fix has come.
+    FixState, "vfState",
+    [Unaware = "vf", Aware = "Vf", Ready = "VF"],
+    Unaware => [Aware],
+    Aware => [Ready]
+}
+
+machine! {
+    /// Whether a deployer has deployed the fix.
+    DeploymentState, "dState",
+    [Pending = "d", Deployed = "D"],
+    Pending => [Deployed]
+}
+
+machine! {
+    /// Whether the vulnerability is public, an exploit is public, and attacks are seen: each one way, in any order.
+    PublicState, "pxaState",
+    [Unknown = "pxa", P = "Pxa", X = "pXa", A = "pxA", Px = "PXa", Pa = "PxA", Xa = "pXA", Pxa = "PXA"],
+    Unknown => [P, X, A],
+    P => [Px, Pa],
+    X => [Px, Xa],
+    A => [Pa, Xa],
+    Px => [Pxa],
+    Pa => [Pxa],
+    Xa => [Pxa]
+}
+
+machine! {
+    /// The life of one version of the embargo.
+    VersionState, "the embargo version",
+    [Proposed = "PROPOSED", Active = "ACTIVE", Rejected = "REJECTED", Cancelled = "CANCELLED", Superseded = "SUPERSEDED", Terminated = "TERMINATED"],
+    Proposed => [Active, Rejected, Cancelled],
+    Active => [Superseded, Terminated]
+}

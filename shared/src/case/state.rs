@@ -1,0 +1,237 @@
+//! A case's state: a function of its seed and its entries alone.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray};
+
+use super::{
+    Access,
+    machines::{DeploymentState, FixState, PublicState, ReportState, VersionState},
+};
+use crate::{
+    chain::{ActorId, Position, Seed, Time},
+    trust::Manifest,
+};
+
+/// Large cases notify hundreds of vendors. The manager's own seat is not counted.
+pub const PARTICIPANTS_MAX: usize = 2000;
+
+/// A place in [`CaseState::participants`].
+pub(super) type SeatNumber = usize;
+/// A place in [`CaseState::versions`].
+pub(super) type VersionNumber = usize;
+
+pub(super) const MANAGER: SeatNumber = 0;
+
+/// - Only [`CaseState::apply`] changes it, and not at all when it refuses.
+/// - Nothing in it grows with notes, so an append costs the same at any length.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CaseState {
+    pub seed: Seed,
+    pub name: String,
+    /// The manager first. Empty until entry 0.
+    pub participants: Vec<Participant>,
+    pub(super) seats: BTreeMap<ActorId, SeatNumber>,
+    pub(super) owner: SeatNumber,
+    pub closed: bool,
+    pub public: PublicState,
+    pub reports: Vec<Report>,
+    pub(super) versions: Vec<Version>,
+    pub(super) in_force: Option<VersionNumber>,
+    pub(super) offer: Option<(String, SeatNumber)>,
+    /// The id of every state-changing act and embargo version, so that none is used twice.
+    pub(super) named: BTreeMap<String, Thing>,
+    /// The indexes of the entries that changed the state. They alone give the state at any earlier position.
+    pub milestones: Vec<i32>,
+}
+
+/// What an id stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Thing {
+    Act,
+    CaseInvite(SeatNumber),
+    FullCaseInvite(SeatNumber),
+    EmbargoInvite(VersionNumber),
+    Embargo(VersionNumber),
+    Offer,
+    Participant(SeatNumber),
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString, VariantArray, Serialize, Deserialize,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Role {
+    Owner,
+    Reporter,
+    Vendor,
+    Deployer,
+    Coordinator,
+    Observer,
+    Manager,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Membership {
+    Invited,
+    Declined,
+    Joined,
+    Left,
+    Removed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Consent {
+    Pending,
+    Agreed,
+    Declined,
+    Withdrawn,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Participant {
+    pub actor: ActorId,
+    pub roles: Vec<Role>,
+    pub membership: Membership,
+    pub access: Access,
+    /// Its newest manifest in the ledger. None only between its first Invite and the manager's entry that follows.
+    pub manifest: Option<Manifest>,
+    /// What the last manifest before any revocation said, so that a revocation cannot shrink the quorum.
+    pub validates: bool,
+    pub vouched_for: bool,
+    pub report: ReportState,
+    pub fix: FixState,
+    pub deployment: DeploymentState,
+    pub(super) consents: BTreeMap<VersionNumber, Consent>,
+    pub(super) invite: Option<CaseInvite>,
+    pub(super) full_case: FullCase,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct CaseInvite {
+    pub id: String,
+    pub inviter: SeatNumber,
+    pub roles: Vec<Role>,
+    pub message: String,
+    /// The embargo in force when it was sent, which an Accept agrees to.
+    pub shown: Option<VersionNumber>,
+    /// Whether the manager has followed it with the invitee's manifest.
+    pub is_seated: bool,
+}
+
+/// Where a participant stands with the full-case Invite.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum FullCase {
+    NotDue,
+    /// It has joined, and gets the Invite once it is active.
+    Due,
+    Invited {
+        id: String,
+        floor: Position,
+        is_answered: bool,
+    },
+}
+
+/// One version of the embargo.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    pub id: String,
+    pub invite_id: String,
+    pub proposer: ActorId,
+    pub end: Time,
+    pub terms: String,
+    pub state: VersionState,
+    /// The version that it superseded without ending later, and whose consents it therefore keeps.
+    pub(super) inherits: Option<VersionNumber>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: String,
+    pub name: String,
+    pub actor: ActorId,
+    pub index: i32,
+}
+
+impl Participant {
+    pub(super) fn new(actor: ActorId, membership: Membership) -> Self {
+        Self {
+            actor,
+            roles: Vec::new(),
+            membership,
+            access: Access::Nothing,
+            manifest: None,
+            validates: false,
+            vouched_for: false,
+            report: ReportState::Received,
+            fix: FixState::Unaware,
+            deployment: DeploymentState::Pending,
+            consents: BTreeMap::new(),
+            invite: None,
+            full_case: FullCase::NotDue,
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.access == Access::Everything
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.manifest.as_ref().is_some_and(Manifest::is_revocation)
+    }
+
+    pub(super) fn consent(&self, version: VersionNumber) -> Consent {
+        self.consents.get(&version).copied().unwrap_or(Consent::Pending)
+    }
+}
+
+impl CaseState {
+    pub fn new(seed: Seed) -> Self {
+        Self {
+            seed,
+            name: String::new(),
+            participants: Vec::new(),
+            seats: BTreeMap::new(),
+            owner: MANAGER,
+            closed: false,
+            public: PublicState::Unknown,
+            reports: Vec::new(),
+            versions: Vec::new(),
+            in_force: None,
+            offer: None,
+            named: BTreeMap::new(),
+            milestones: Vec::new(),
+        }
+    }
+
+    pub fn participant(&self, actor: &ActorId) -> Option<&Participant> {
+        self.participants.get(*self.seats.get(actor)?)
+    }
+
+    pub fn manager(&self) -> Option<&Participant> {
+        self.participants.get(MANAGER)
+    }
+
+    pub fn owner(&self) -> &ActorId {
+        self.participants.get(self.owner).map_or(&self.seed.owner, |owner| &owner.actor)
+    }
+
+    /// The id of the open Offer of ownership, and who may accept it.
+    pub fn offer(&self) -> Option<(&str, &ActorId)> {
+        self.offer.as_ref().map(|(id, target)| (id.as_str(), &self.participants[*target].actor))
+    }
+
+    /// The id that the manager gives the actor's CaseParticipant.
+    pub(super) fn participant_id(&self, seat: SeatNumber) -> String {
+        format!("{}/participants/{seat}", self.seed.case)
+    }
+
+    /// The participant with this actor URI or CaseParticipant id.
+    pub(super) fn seat_named(&self, id: &str) -> Option<SeatNumber> {
+        let numbered = || id.rsplit_once('/')?.1.parse().ok().filter(|seat| self.participant_id(*seat) == id);
+        self.seats.get(id).copied().or_else(numbered).filter(|seat| *seat < self.participants.len())
+    }
+}

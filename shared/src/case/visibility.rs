@@ -1,0 +1,134 @@
+//! Who sees what. Every call, link, page and receipt asks here.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CaseState, Consent, Membership, Participant, Role, Version,
+    machines::VersionState,
+    state::{FullCase, MANAGER},
+};
+use crate::{
+    chain::{ActorId, CaseId, Position},
+    refusal,
+    refusal::Refusal,
+};
+
+/// Which entries a participant may see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// It has never been active.
+    Nothing,
+    /// It was active until this entry made it otherwise.
+    Through(Position),
+    /// It is active.
+    Everything,
+}
+
+/// The one answer both for a case that does not exist and for one that the caller may not know of.
+pub fn not_found(case: CaseId) -> Refusal {
+    refusal!(CaseNotFound, "there is no case {case} here for this actor; `ListCases` shows those that there are")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InvitationKind {
+    Case,
+    FullCase,
+    Embargo,
+}
+
+/// All that an invitee is shown of an Invite. The activity itself would tell more: its stamp counts the entries.
+#[derive(Debug)]
+pub struct Invitation<'a> {
+    pub kind: InvitationKind,
+    pub id: &'a str,
+    pub inviter: &'a ActorId,
+    pub roles: &'a [Role],
+    pub message: &'a str,
+    pub embargo: Option<&'a Version>,
+    pub floor: Option<Position>,
+}
+
+impl CaseState {
+    /// The last entry that `actor` may see of a chain that ends at `tail`, or nothing if it may not know of the case.
+    pub fn horizon(&self, actor: &ActorId, tail: Position) -> Option<Position> {
+        match self.participant(actor)?.access {
+            Access::Nothing => None,
+            Access::Through(cut_off) => Some(cut_off),
+            Access::Everything => Some(tail),
+        }
+    }
+
+    /// Whether the participant has joined, and has agreed to the embargo in force.
+    pub fn is_bound(&self, participant: &Participant) -> bool {
+        participant.membership == Membership::Joined
+            && self.in_force.is_none_or(|version| participant.consent(version) == Consent::Agreed)
+    }
+
+    /// Works out who is active after the entry at `position`.
+    pub(super) fn settle_access(&mut self, position: Position) {
+        for seat in 0..self.participants.len() {
+            let participant = &self.participants[seat];
+            if seat == MANAGER || self.is_bound(participant) && !participant.is_revoked() {
+                self.participants[seat].access = Access::Everything;
+            } else if participant.is_active() {
+                self.participants[seat].access = Access::Through(position);
+            }
+        }
+    }
+
+    /// The Invites that `actor` may answer.
+    pub fn invitations(&self, actor: &ActorId) -> Vec<Invitation<'_>> {
+        let open_to = |participant: &&Participant| !self.closed && !participant.is_revoked();
+        let Some(participant) = self.participant(actor).filter(open_to) else { return Vec::new() };
+        let plain =
+            |kind, id, inviter| Invitation { kind, id, inviter, roles: &[], message: "", embargo: None, floor: None };
+        let mut invitations = Vec::new();
+        if let Some(invite) = &participant.invite {
+            invitations.push(Invitation {
+                roles: &invite.roles,
+                message: &invite.message,
+                embargo: invite.shown.map(|version| &self.versions[version]),
+                ..plain(InvitationKind::Case, &invite.id, &self.participants[invite.inviter].actor)
+            });
+        }
+        if let FullCase::Invited { id, floor, is_answered: false } = &participant.full_case
+            && participant.is_active()
+        {
+            let manager = &self.participants[MANAGER].actor;
+            invitations.push(Invitation { floor: Some(*floor), ..plain(InvitationKind::FullCase, id, manager) });
+        }
+        if participant.membership == Membership::Joined && (self.seats[actor] != MANAGER || self.owner == MANAGER) {
+            // One that has turned down the embargo in force still sees its Invite: accepting it is the way back.
+            let is_owed = |(version, consent): &(&Version, Consent)| match version.state {
+                VersionState::Active => *consent != Consent::Agreed,
+                _ => *consent == Consent::Pending,
+            };
+            invitations.extend(self.consents(participant).filter(is_owed).map(|(version, _)| Invitation {
+                embargo: Some(version),
+                ..plain(InvitationKind::Embargo, &version.invite_id, &version.proposer)
+            }));
+        }
+        invitations
+    }
+
+    /// The last version that bound `actor`, if it is no longer active and that embargo has ended.
+    pub fn ended_embargo(&self, actor: &ActorId) -> Option<&Version> {
+        let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
+        let was_in_force =
+            |version: &Version| matches!(version.state, VersionState::Superseded | VersionState::Terminated);
+        let signed =
+            participant.consents.iter().filter(|(_, consent)| matches!(consent, Consent::Agreed | Consent::Withdrawn));
+        let last = signed.map(|(number, _)| *number).rfind(|number| was_in_force(&self.versions[*number]))?;
+        // A superseded version lives on in its successors, so it has ended only when one of them has.
+        let has_ended = self.versions[last].state == VersionState::Terminated
+            || self.in_force.is_none()
+            || self.versions[last..].iter().any(|later| later.state == VersionState::Terminated);
+        has_ended.then_some(&self.versions[last])
+    }
+}
+
+impl Participant {
+    pub(super) fn awaits_full_case(&self) -> bool {
+        self.full_case == FullCase::Due && self.is_active()
+    }
+}

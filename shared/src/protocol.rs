@@ -1,0 +1,85 @@
+//! The messages on a replica's link, as the cores see them.
+
+use crate::{
+    case::{Draft, Received},
+    chain::{CaseId, NodeId, Position, Seed, Standing},
+    refusal::{Refusal, Result},
+};
+
+/// Keeps one batch from holding a node's lock for long, and its results inside one message.
+pub const BATCH_ACTS_MAX: usize = 1024;
+
+/// The answer to an admitted act.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub id: String,
+    /// None if the sender may not see its own entry.
+    pub position: Option<Position>,
+    pub standing: Option<Standing>,
+    pub duplicate: bool,
+}
+
+/// An act as it leaves the parse edge.
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// None if the case id itself was malformed.
+    pub case: Option<CaseId>,
+    pub draft: Result<Draft>,
+    /// Whether the stamp is the forwarding node's own position.
+    pub stamped_by_node: bool,
+}
+
+impl From<Draft> for Submission {
+    fn from(draft: Draft) -> Self {
+        Self { case: Some(draft.case), draft: Ok(draft), stamped_by_node: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hello {
+    pub node: NodeId,
+    /// How many Reads the replica opens with.
+    pub cases_held: u32,
+}
+
+/// A replica's durable tail in a case; none if it has no seed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Statement {
+    pub case: CaseId,
+    pub position: Option<Position>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ToManager {
+    Read(Statement),
+    Reject(Statement),
+    Fault { case: CaseId, detail: String },
+    Acts { number: u64, acts: Vec<Submission> },
+}
+
+#[derive(Clone, Debug)]
+pub struct Reseed {
+    pub seed: Seed,
+    pub position: Position,
+    pub provoked_by: Position,
+}
+
+/// `Entries` is what stands for entries: a manager names those to read, and a replica gets one that it has checked.
+#[derive(Clone, Debug)]
+pub enum ToReplica<Entries = Announced> {
+    Seed(Seed),
+    Announce(Entries),
+    /// The standing and the manager's position, or nothing if it has no such case for this actor.
+    ReadAnswer {
+        case: CaseId,
+        verdict: Option<(Standing, Position)>,
+    },
+    Reseed(Reseed),
+    Results {
+        number: u64,
+        results: Vec<Result<Receipt>>,
+    },
+}
+
+/// An entry whose hash recomputes, or the case and the fault of one that does not.
+pub type Announced = Result<Box<Received>, (CaseId, Refusal)>;

@@ -1,0 +1,214 @@
+//! The tower layer that authenticates calls, ends them when their token does, and proves the listener's own key.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{HeaderMap, HeaderValue, Request, Response, header::AUTHORIZATION};
+use http_body::Frame;
+use quick_cache::sync::Cache;
+use tonic::{Status, body::Body};
+use tower::{Layer, Service};
+
+use super::{Node, node::stopping, process::now};
+use crate::{
+    chain::{Hash, Hex},
+    core::{self, Core, Purpose},
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+    trust::Grant,
+};
+
+/// A dialler sends a nonce on a health check. The answer carries the listener's manifest, and its signature of the nonce.
+pub(super) const NONCE: &str = "caseledger-nonce";
+pub(super) const MANIFEST: &str = "caseledger-manifest";
+pub(super) const PROOF: &str = "caseledger-proof";
+
+/// The calls that need no token. A manifest proves itself.
+const OPEN_PATHS: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/caseledger.v1.Trust/SubmitManifest"];
+const GOSSIP_PATH: &str = "/caseledger.v1.Trust/Gossip";
+
+/// Whose call it is.
+pub fn caller<T>(request: &tonic::Request<T>) -> Result<Grant> {
+    request.extensions().get::<Grant>().cloned().ok_or_else(no_token)
+}
+
+fn no_token() -> Refusal {
+    refusal!(BadToken, "this call needs the header `authorization: Bearer TOKEN`; make a token with `caseledger token`")
+}
+
+pub(super) struct Gate<C> {
+    node: Arc<Node<C>>,
+    /// Tokens that have verified, by hash, each with the key epoch in which it did.
+    verified: Cache<(Hash, Purpose), (Grant, u64)>,
+}
+
+impl<C: Core> Gate<C> {
+    pub fn new(node: Arc<Node<C>>) -> Self {
+        Self { node, verified: Cache::new(1024) }
+    }
+
+    fn authenticate(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
+        let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.trim().split_once(' '));
+        let (_, token) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(no_token)?;
+        let (token, epoch, now) = (token.trim(), *self.node.key_epoch.borrow(), now().wall);
+        let name = (Hash::of(&[token.as_bytes()]), purpose);
+        if let Some((grant, _)) = self.verified.get(&name).filter(|(_, verified_in)| *verified_in == epoch) {
+            return grant.check_expiry(now).map(|()| grant);
+        }
+        let issuer = Grant::issuer(token)?;
+        let (key, own) = self.node.step(|core, _| (core.key_of(&issuer, purpose), core.base().actor().clone()));
+        let grant = key.and_then(|key| Grant::verify(token, key, &own, now));
+        // Whom a replica shares cases with is confidential, so every other actor is refused in the same words.
+        require!(
+            grant.is_ok() || C::SERVICE == core::Service::Manager || issuer == own,
+            NotEnrolled,
+            "this replica serves {own} alone, and gossips with the actors in its cases; it does not take this token"
+        );
+        grant.inspect(|grant| self.verified.insert(name, (grant.clone(), epoch)))
+    }
+
+    fn prove_key(&self, request: &HeaderMap) -> Option<[(&'static str, HeaderValue); 2]> {
+        let nonce: Hex<32> = request.get(NONCE)?.to_str().ok()?.parse().ok()?;
+        let identity = self.node.step(|core, _| core.base().identity().clone());
+        let (manifest, proof) = (identity.manifest().to_json(), identity.answer_challenge(&nonce).to_string());
+        Some([(MANIFEST, manifest.try_into().ok()?), (PROOF, proof.try_into().ok()?)])
+    }
+}
+
+impl<C: Core> Node<C> {
+    /// Returns when the grant no longer counts, with the reason.
+    pub async fn lapse_of(&self, grant: &Grant, purpose: Purpose) -> Refusal {
+        let mut keys = self.key_epoch.subscribe();
+        loop {
+            if let Err(refusal) = self.step(|core, now| core.check_grant(grant, purpose, now)) {
+                return refusal;
+            }
+            // The wall clock can jump, so it is read again now and then.
+            let left = now().wall.until(grant.expires).min(std::time::Duration::from_secs(60));
+            _ = tokio::time::timeout(left, keys.changed()).await;
+        }
+    }
+}
+
+pub(super) struct AuthLayer<C>(pub Arc<Gate<C>>);
+
+impl<C> Clone for AuthLayer<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<C, S> Layer<S> for AuthLayer<C> {
+    type Service = Auth<C, S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Auth { gate: self.0.clone(), inner }
+    }
+}
+
+pub(super) struct Auth<C, S> {
+    gate: Arc<Gate<C>>,
+    inner: S,
+}
+
+impl<C, S: Clone> Clone for Auth<C, S> {
+    fn clone(&self) -> Self {
+        Self { gate: self.gate.clone(), inner: self.inner.clone() }
+    }
+}
+
+impl<C: Core, S> Service<Request<Body>> for Auth<C, S>
+where
+    S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static, Error: Send + 'static>,
+{
+    type Response = Response<Body>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let path = request.uri().path();
+        if OPEN_PATHS.iter().any(|open| path.starts_with(open)) {
+            let (proof, answer) = (self.gate.prove_key(request.headers()), self.inner.call(request));
+            return Box::pin(async move {
+                let mut response = answer.await?;
+                for (name, value) in proof.into_iter().flatten() {
+                    response.headers_mut().insert(name, value);
+                }
+                Ok(response)
+            });
+        }
+        let purpose = if path == GOSSIP_PATH { Purpose::Gossip } else { Purpose::Ledger };
+        let grant = match self.gate.authenticate(request.headers(), purpose) {
+            Ok(grant) => grant,
+            Err(refusal) => return Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),
+        };
+        request.extensions_mut().insert(grant.clone());
+        let (node, answer) = (self.gate.node.clone(), self.inner.call(request));
+        Box::pin(async move {
+            let response = tokio::select! {
+                biased;
+                response = answer => response?,
+                lapse = node.lapse_of(&grant, purpose) => return Ok(Status::from(lapse).into_http()),
+            };
+            let end = async move {
+                tokio::select! {
+                    lapse = node.lapse_of(&grant, purpose) => lapse,
+                    () = node.stop.cancelled() => stopping(),
+                }
+            };
+            Ok(response.map(|body| Body::new(Mortal { body, end: Some(end.boxed()), has_begun: false })))
+        })
+    }
+}
+
+/// A response that ends with an error status when `end` does. Tonic's frames hold whole messages, so it ends between two.
+struct Mortal {
+    body: Body,
+    /// None once it has ended.
+    end: Option<BoxFuture<'static, Refusal>>,
+    has_begun: bool,
+}
+
+impl http_body::Body for Mortal {
+    type Data = <Body as http_body::Body>::Data;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Self::Data>, Status>>> {
+        let Self { body, end, has_begun } = &mut *self;
+        let Some(ending) = end else { return Poll::Ready(None) };
+        let next = Pin::new(&mut *body).poll_frame(context);
+        // An answer that is ready at once, as a unary one is, goes out whole.
+        let may_end = match &next {
+            Poll::Ready(Some(Ok(frame))) if frame.is_data() => std::mem::replace(has_begun, true),
+            Poll::Ready(_) => false,
+            Poll::Pending => {
+                *has_begun = true;
+                true
+            }
+        };
+        if may_end && let Poll::Ready(refusal) = ending.poll_unpin(context) {
+            (*end, *body) = (None, Body::empty());
+            let mut trailers = HeaderMap::new();
+            return Poll::Ready(Some(
+                Status::from(refusal).add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
+            ));
+        }
+        next
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,58 @@
+//! Keys and manifests as files.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::{
+    chain::Hex,
+    store::{private_dir, write_private},
+    trust::{Identity, Manifest, SecretKey},
+};
+
+pub const MANIFEST: &str = "manifest.json";
+pub const SIGNING_KEY: &str = "signing.key";
+pub const REVOCATION: &str = "revocation.json";
+
+fn read(path: &Path) -> Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn read_manifest(path: &Path) -> Result<Manifest> {
+    Manifest::parse(&read(path)?).with_context(|| path.display().to_string())
+}
+
+pub fn write_manifest(path: &Path, manifest: &Manifest) -> Result<()> {
+    let text = serde_json::to_string_pretty(&**manifest)? + "\n";
+    write_private(path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn read_key(path: &Path) -> Result<SecretKey> {
+    // The parser's own error would quote the key.
+    let seed = read(path)?.trim_start_matches('\u{feff}').trim().parse::<Hex<32>>();
+    Ok(SecretKey::from_seed(seed.map_err(|_| anyhow!("{} is not a key: 64 hex digits", path.display()))?.0))
+}
+
+pub fn write_key(path: &Path, key: &SecretKey) -> Result<()> {
+    let write = || {
+        private_dir(std::path::absolute(path)?.parent().unwrap_or(path))?;
+        write_private(path, format!("{}\n", key.seed()).as_bytes())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn read_identity(folder: &Path) -> Result<Identity> {
+    let identity = || {
+        Ok::<_, anyhow::Error>(Identity::new(
+            read_manifest(&folder.join(MANIFEST))?,
+            read_key(&folder.join(SIGNING_KEY))?,
+        )?)
+    };
+    identity().with_context(|| format!("{} is not an identity from `caseledger identity new`", folder.display()))
+}
+
+/// A crash between the two files leaves a pair that no node takes, and that writing again mends.
+pub fn write_identity(folder: &Path, identity: &Identity) -> Result<()> {
+    write_key(&folder.join(SIGNING_KEY), identity.key())?;
+    write_manifest(&folder.join(MANIFEST), identity.manifest())
+}

@@ -1,0 +1,32 @@
+//! The limits that bite before a handler sees a message, and their refusals.
+
+use http::Response;
+use tonic::{Code, Status, body::Body};
+
+use crate::{case::ACTIVITY_BYTES_MAX, chain::NESTING_MAX, refusal};
+
+/// An activity within its limit may be twice as long with white space, or as a `Struct`.
+pub const MESSAGE_BYTES_MAX: usize = 8 << 20;
+const _: () = assert!(2 * ACTIVITY_BYTES_MAX <= MESSAGE_BYTES_MAX);
+
+/// Names the limit behind a message that could not be decoded. Any other status stays as it is.
+pub fn explain_undecoded(status: Status) -> Status {
+    let refusal = match status.code() {
+        _ if !status.details().is_empty() => return status,
+        Code::OutOfRange => refusal!(
+            TooLarge,
+            "the message is over the limit of 8 MiB ({MESSAGE_BYTES_MAX} bytes), and one activity may be at most 3 MiB"
+        ),
+        Code::InvalidArgument if status.message().contains("recursion limit") => {
+            refusal!(TooDeep, "the JSON nests deeper than the limit of {NESTING_MAX} levels")
+        }
+        Code::InvalidArgument => refusal!(BadRequest, "{}", status.message()),
+        _ => return status,
+    };
+    refusal.into()
+}
+
+/// For a layer: a call whose only message could not be decoded has its status in the headers.
+pub(super) fn explain_response(response: Response<Body>) -> Response<Body> {
+    Status::from_header_map(response.headers()).map_or(response, |status| explain_undecoded(status).into_http())
+}

@@ -1,0 +1,136 @@
+//! The messages of a replica's link, to and from protobuf. Parsing, hashes and proofs are dealt with here, before any
+//! lock is taken.
+
+use caseledger_proto::{self as pb, manager_message::Kind as Down, replica_message::Kind as Up};
+
+use super::{
+    parse_submission,
+    wire::{
+        entry_to_wire, optional_position, required, result_from_wire, results_to_wire, standing_from_wire,
+        standing_to_wire,
+    },
+};
+use crate::{
+    case::Received,
+    chain::{ActorId, Entry, Time},
+    protocol::{Announced, BATCH_ACTS_MAX, Hello, Reseed, Statement, Submission, ToManager, ToReplica},
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+    store::{Disk, Plan},
+};
+
+impl From<Hello> for pb::Hello {
+    fn from(hello: Hello) -> Self {
+        Self { node_id: hello.node.to_string(), cases_held: hello.cases_held }
+    }
+}
+
+impl TryFrom<pb::Hello> for Hello {
+    type Error = Refusal;
+
+    fn try_from(hello: pb::Hello) -> Result<Self> {
+        let node = hello.node_id.parse().map_err(|_| refusal!(BadRequest, "`node_id` must be a UUID"))?;
+        Ok(Self { node, cases_held: hello.cases_held })
+    }
+}
+
+impl From<Statement> for pb::Statement {
+    fn from(statement: Statement) -> Self {
+        Self { case_id: statement.case.to_string(), ledger_position: statement.position.map(Into::into) }
+    }
+}
+
+impl TryFrom<pb::Statement> for Statement {
+    type Error = Refusal;
+
+    fn try_from(statement: pb::Statement) -> Result<Self> {
+        Ok(Self { case: statement.case_id.parse()?, position: optional_position(statement.ledger_position)? })
+    }
+}
+
+/// A replica forwards only the acts that it could parse.
+pub fn up_to_wire(message: ToManager) -> pb::ReplicaMessage {
+    let forwarded = |Submission { draft, stamped_by_node, .. }| {
+        draft.map_or(pb::ForwardedAct::default(), |draft| pb::ForwardedAct {
+            case_id: draft.case.to_string(),
+            activity_json: draft.activity.into_string(),
+            stamped_by_node,
+        })
+    };
+    let kind = match message {
+        ToManager::Read(statement) => Up::Read(statement.into()),
+        ToManager::Reject(statement) => Up::Reject(statement.into()),
+        ToManager::Fault { case, detail } => Up::Fault(pb::Fault { case_id: case.to_string(), detail }),
+        ToManager::Acts { number, acts } => {
+            Up::Acts(pb::ForwardedActs { number, acts: acts.into_iter().map(forwarded).collect() })
+        }
+    };
+    pb::ReplicaMessage { kind: Some(kind) }
+}
+
+pub fn up_from_wire(message: pb::ReplicaMessage, sender: &ActorId, now: Time) -> Result<ToManager> {
+    Ok(match required(message.kind, "kind")? {
+        Up::Read(statement) => ToManager::Read(statement.try_into()?),
+        Up::Reject(statement) => ToManager::Reject(statement.try_into()?),
+        Up::Fault(fault) => ToManager::Fault { case: fault.case_id.parse()?, detail: fault.detail },
+        Up::Acts(pb::ForwardedActs { number, acts }) => {
+            require!(acts.len() <= BATCH_ACTS_MAX, TooLarge, "one message forwards at most {BATCH_ACTS_MAX} acts");
+            let parse = |act: pb::ForwardedAct| Submission {
+                stamped_by_node: act.stamped_by_node,
+                ..parse_submission(&act.case_id, Ok(act.activity_json), sender, now)
+            };
+            ToManager::Acts { number, acts: acts.into_iter().map(parse).collect() }
+        }
+    })
+}
+
+/// Reads the entries that the message names, so they must be durable.
+pub fn down_to_wire(message: ToReplica<Plan>, disk: &dyn Disk, out: &mut Vec<pb::ManagerMessage>) -> Result<()> {
+    let mut push = |kind| out.push(pb::ManagerMessage { kind: Some(kind) });
+    match message {
+        ToReplica::Seed(seed) => push(Down::Seed((&seed).into())),
+        ToReplica::Announce(plan) => {
+            plan.read(disk)?.into_iter().for_each(|entry| push(Down::Announce(entry_to_wire(entry, true))));
+        }
+        ToReplica::ReadAnswer { case, verdict } => push(Down::ReadAnswer(pb::ReadAnswer {
+            case_id: case.to_string(),
+            standing: standing_to_wire(verdict.map(|(standing, _)| standing)),
+            ledger_position: verdict.map(|(_, position)| position.into()),
+        })),
+        ToReplica::Reseed(Reseed { seed, position, provoked_by }) => push(Down::Reseed(pb::Reseed {
+            seed: Some((&seed).into()),
+            ledger_position: Some(position.into()),
+            provoked_by: Some(provoked_by.into()),
+        })),
+        ToReplica::Results { number, results } => {
+            push(Down::Results(pb::ForwardedResults { number, results: results_to_wire(results) }));
+        }
+    }
+    Ok(())
+}
+
+pub fn down_from_wire(message: pb::ManagerMessage) -> Result<ToReplica> {
+    Ok(match required(message.kind, "kind")? {
+        Down::Seed(seed) => ToReplica::Seed(seed.try_into()?),
+        Down::Announce(entry) => ToReplica::Announce(announced(entry)?),
+        Down::ReadAnswer(answer) => ToReplica::ReadAnswer {
+            case: answer.case_id.parse()?,
+            verdict: standing_from_wire(answer.standing()).zip(optional_position(answer.ledger_position)?),
+        },
+        Down::Reseed(reseed) => ToReplica::Reseed(Reseed {
+            seed: required(reseed.seed, "seed")?.try_into()?,
+            position: required(reseed.ledger_position, "ledger_position")?.try_into()?,
+            provoked_by: required(reseed.provoked_by, "provoked_by")?.try_into()?,
+        }),
+        Down::Results(pb::ForwardedResults { number, results }) => {
+            ToReplica::Results { number, results: results.into_iter().map(result_from_wire).collect() }
+        }
+    })
+}
+
+/// Fails only if the entry does not even name a case.
+pub fn announced(entry: pb::CaseLedgerEntry) -> Result<Announced> {
+    let case = entry.case_id.parse()?;
+    Ok(Entry::try_from(entry).map(|entry| Box::new(Received::from(entry))).map_err(|fault| (case, fault)))
+}

@@ -1,0 +1,118 @@
+//! `Submit` and `SubmitStream`: acts are parsed here, off the lock, and handed on in batches.
+
+use std::sync::Arc;
+
+use caseledger_proto::{self as pb, submit_request::Body};
+use futures_util::{StreamExt, future::BoxFuture};
+use prost::Message;
+use tonic::{Status, Streaming};
+
+use super::{
+    Stream, Writes, explain_undecoded,
+    payload::struct_to_json,
+    process::{now, random_uuid},
+    wire::{entry_to_wire, required, results_to_wire},
+};
+use crate::{
+    case::Draft,
+    chain::{ActorId, CaseId, Standing, Time},
+    core::Core,
+    protocol::{BATCH_ACTS_MAX, Receipt, Submission},
+    refusal,
+    refusal::Result,
+    trust::Grant,
+};
+
+/// A batch ends with the act that takes it past this.
+pub const BATCH_BYTES_MAX: usize = 512 << 10;
+/// How many of a stream's batches may await their receipts.
+const BATCHES_IN_FLIGHT: usize = 32;
+const MISSED_ENTRIES_MAX: i32 = 100;
+const MISSED_BYTES_MAX: usize = 1 << 20;
+
+/// One result per act of a batch, or the failure that leaves them all unknown.
+pub type Receipts = BoxFuture<'static, Result<Vec<Result<Receipt>>>>;
+
+pub fn parse_submission(case: &str, activity: Result<String>, sender: &ActorId, now: Time) -> Submission {
+    let id = case.parse::<CaseId>();
+    let case = id.as_ref().ok().copied();
+    Submission {
+        case,
+        draft: id.and_then(|id| Draft::parse(id, &activity?, sender, now, random_uuid)),
+        stamped_by_node: false,
+    }
+}
+
+fn parse(request: pb::SubmitRequest, sender: &ActorId, now: Time) -> Submission {
+    let activity = required(request.body, "activity").and_then(|body| match body {
+        Body::ActivityJson(text) => Ok(text),
+        Body::Activity(object) => struct_to_json(&object),
+    });
+    parse_submission(&request.case_id, activity, sender, now)
+}
+
+pub(super) async fn one(writes: &impl Writes, caller: Grant, request: pb::SubmitRequest) -> Result<pb::SubmitResponse> {
+    let (exact, act) = (request.exact, parse(request, &caller.actor, now().wall));
+    let own_stamp = act.draft.as_ref().ok().and_then(|draft| Some((draft.case, draft.act.stamp?)));
+    let receipt = writes.submit(&caller, vec![act]).await?.await?.pop();
+    let receipt =
+        receipt.ok_or_else(|| refusal!(ManagerAway, "the manager gave no result; retry with the same id"))??;
+    let lag = own_stamp.zip(receipt.position).filter(|_| receipt.standing == Some(Standing::Lag));
+    let mut response = pb::SubmitResponse::from(receipt);
+    if let Some(((case, stamp), own)) = lag {
+        let through = (own.index - 1).min(stamp.index.saturating_add(MISSED_ENTRIES_MAX));
+        // The act is in the ledger whatever happens here, so its receipt goes out even if the entries cannot.
+        let plan =
+            writes.node().run(|core, _| core.base().store.plan(case, stamp.index, through, MISSED_BYTES_MAX)).await;
+        let missed = plan.and_then(|plan| plan.read(writes.node().disk())).unwrap_or_default();
+        let mut bytes = 0;
+        let fits = |entry: &pb::CaseLedgerEntry| {
+            bytes += entry.encoded_len();
+            bytes <= MISSED_BYTES_MAX
+        };
+        response.missed = missed.into_iter().map(|entry| entry_to_wire(entry, exact)).take_while(fits).collect();
+    }
+    Ok(response)
+}
+
+pub(super) fn many<W: Writes>(
+    writes: Arc<W>,
+    caller: Grant,
+    requests: Streaming<pb::SubmitStreamRequest>,
+) -> Stream<pb::SubmitStreamResponse> {
+    let batches = async_stream::try_stream! {
+        let mut arrivals = requests.ready_chunks(BATCH_ACTS_MAX);
+        while let Some(arrived) = arrivals.next().await {
+            let (mut acts, mut failure) = (Vec::new(), Ok(()));
+            for request in arrived {
+                match request {
+                    Ok(request) if failure.is_ok() => acts.extend(request.acts),
+                    request => failure = failure.and(request.map(drop)),
+                }
+            }
+            let mut acts = acts.into_iter();
+            while acts.len() > 0 {
+                yield writes.submit(&caller, next_batch(&mut acts, &caller.actor)).await?;
+            }
+            failure.map_err(explain_undecoded)?;
+        }
+    };
+    // A failure takes its place in line, so that the acts before it still get their results.
+    let answers = batches.map(async |receipts: Result<Receipts, Status>| {
+        Ok(pb::SubmitStreamResponse { results: results_to_wire(receipts?.await?) })
+    });
+    Box::pin(answers.buffered(BATCHES_IN_FLIGHT))
+}
+
+fn next_batch(acts: &mut std::vec::IntoIter<pb::SubmitRequest>, sender: &ActorId) -> Vec<Submission> {
+    let (mut batch, mut bytes, now) = (Vec::with_capacity(acts.len().min(BATCH_ACTS_MAX)), 0, now().wall);
+    while batch.len() < BATCH_ACTS_MAX
+        && bytes < BATCH_BYTES_MAX
+        && let Some(request) = acts.next()
+    {
+        let act = parse(request, sender, now);
+        bytes += act.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len());
+        batch.push(act);
+    }
+    batch
+}

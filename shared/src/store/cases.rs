@@ -1,0 +1,203 @@
+//! Cases in memory: loaded on demand, and dropped again once the index holds them.
+
+use std::{collections::hash_map, io};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use uuid::Uuid;
+
+use super::{
+    Mark, Store,
+    checkpoint::{CASE_RECORDS, encode},
+    index::key,
+    log::Location,
+    record::Record,
+};
+use crate::{
+    case::{CaseState, not_found},
+    chain::{ActorId, CaseId, Hash, Position, Seed, Time},
+    refusal::Result,
+};
+
+/// How many locations one row of the index holds.
+const RUN_ENTRIES_MAX: usize = 512;
+
+pub struct Case {
+    pub state: CaseState,
+    pub tail: Position,
+    /// Of the last entry, or the seed's time.
+    pub received_at: Time,
+    /// Rises whenever entries are set aside, so that a reader can tell that the history under it was replaced.
+    pub generation: u32,
+    /// The last entries, which the index does not hold yet, and their hashes where known.
+    pub(super) recent: Vec<(Location, Option<Hash>)>,
+    /// An earlier position that was found to be held. A busy sender repeats its stamp.
+    pub(super) confirmed: Option<Position>,
+    /// The last record of the case, and the last that changed its state, if the index lacks them.
+    changed: Option<Mark>,
+    state_changed: Option<Mark>,
+    used: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    tail: Position,
+    received_at: Time,
+    generation: u32,
+}
+
+impl Case {
+    fn new(state: CaseState, Head { tail, received_at, generation }: Head) -> Self {
+        let (recent, confirmed, changed, state_changed, used) = Default::default();
+        Self { state, tail, received_at, generation, recent, confirmed, changed, state_changed, used }
+    }
+
+    /// The last entry that `actor` may see.
+    pub fn horizon(&self, actor: &ActorId) -> Option<Position> {
+        self.state.horizon(actor, self.tail)
+    }
+
+    /// The index of the first entry in `recent`.
+    pub(super) fn first_recent(&self) -> i64 {
+        i64::from(self.tail.index) + 1 - self.recent.len() as i64
+    }
+
+    fn estimated_bytes(&self) -> usize {
+        1536 + 768 * self.state.participants.len() + 128 * self.state.milestones.len()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    loaded: HashMap<CaseId, Box<Case>>,
+    clock: u64,
+    /// Loaded since cases were last dropped.
+    added_bytes: usize,
+}
+
+impl Cache {
+    /// A case that was just loaded and changed. Loading it again could drop it first, and the change with it.
+    pub fn applied(&mut self, id: CaseId) -> Result<&mut Case> {
+        self.loaded.get_mut(&id).map(|case| &mut **case).ok_or_else(|| not_found(id))
+    }
+
+    pub fn unindexed_rows(&self, add: &mut dyn FnMut(Vec<u8>, Vec<u8>)) {
+        for (id, case) in self.loaded.iter().filter(|(_, case)| case.changed.is_some()) {
+            add(
+                key::head(*id),
+                encode(&Head { tail: case.tail, received_at: case.received_at, generation: case.generation }),
+            );
+            if case.state_changed.is_some() {
+                add(key::state(*id), encode(&case.state));
+            }
+            for (first, run) in
+                (case.first_recent()..).step_by(RUN_ENTRIES_MAX).zip(case.recent.chunks(RUN_ENTRIES_MAX))
+            {
+                let run: Vec<_> = run.iter().map(|(location, _)| location).collect();
+                add(key::locations(*id, case.generation, first as i32), encode(&run));
+            }
+        }
+    }
+
+    pub fn indexed_up_to(&mut self, covered: Mark, budget_bytes: usize) {
+        for case in self.loaded.values_mut().filter(|case| case.changed.is_some()) {
+            // A rewind after the checkpoint began has put old locations under a generation that the index lacks.
+            if case.state_changed.is_none_or(|at| at < covered) || case.generation == 0 {
+                let indexed = case.recent.partition_point(|(location, _)| location.at < covered);
+                case.recent = case.recent.split_off(indexed);
+            }
+            case.changed.take_if(|at| *at < covered);
+            case.state_changed.take_if(|at| *at < covered);
+        }
+        self.shrink(budget_bytes);
+    }
+
+    /// Keeps the most recently used cases that fit the budget, and those that the index lacks.
+    fn shrink(&mut self, budget_bytes: usize) {
+        let mut uses: Vec<_> = self.loaded.values().map(|case| (case.used, case.estimated_bytes())).collect();
+        uses.sort_unstable();
+        let mut bytes = 0;
+        let newest_dropped = uses.into_iter().rfind(|(_, size)| {
+            bytes += size;
+            bytes > budget_bytes
+        });
+        if let Some((used, _)) = newest_dropped {
+            self.loaded.retain(|_, case| case.used > used || case.changed.is_some());
+        }
+        self.added_bytes = 0;
+    }
+}
+
+pub(super) fn decode<T: DeserializeOwned>(row: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(row).map_err(|_| io::Error::other("the index is damaged; stop the node and delete index/"))
+}
+
+impl Store {
+    pub fn case(&mut self, id: CaseId) -> Result<Option<&Case>> {
+        Ok(self.load(id)?.map(|case| &*case))
+    }
+
+    /// The case and the last entry of it that `actor` may see. It is the same refusal whether there is no such case
+    /// or the actor may not know of it.
+    pub fn visible(&mut self, id: CaseId, actor: &ActorId) -> Result<(&Case, Position)> {
+        self.case(id)?.and_then(|case| Some((case, case.horizon(actor)?))).ok_or_else(|| not_found(id))
+    }
+
+    pub(super) fn existing(&mut self, id: CaseId) -> Result<&mut Case> {
+        self.load(id)?.ok_or_else(|| not_found(id))
+    }
+
+    fn load(&mut self, id: CaseId) -> io::Result<Option<&mut Case>> {
+        let cache = &mut self.cases;
+        if cache.added_bytes > self.tuning.case_cache_bytes / 2 {
+            cache.shrink(self.tuning.case_cache_bytes);
+        }
+        let case = match cache.loaded.entry(id) {
+            hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
+            hash_map::Entry::Vacant(place) => {
+                let Some(head) = self.index.get(&key::head(id))? else { return Ok(None) };
+                let case = Case::new(decode(&self.index.get(&key::state(id))?.unwrap_or_default())?, decode(&head)?);
+                cache.added_bytes += case.estimated_bytes();
+                place.insert(Box::new(case))
+            }
+        };
+        cache.clock += 1;
+        case.used = cache.clock;
+        Ok(Some(case))
+    }
+
+    /// Every case here, in order of id.
+    pub fn case_ids(&self) -> Result<Vec<CaseId>> {
+        let heads = self.index.scan(&[key::HEAD], &[key::HEAD + 1], usize::MAX)?;
+        let indexed = heads.iter().filter_map(|(key, _)| Uuid::from_slice(&key[1..]).ok().map(CaseId));
+        let mut ids: Vec<_> = indexed.chain(self.cases.loaded.keys().copied()).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// Starts a case that is not here yet.
+    pub fn seed(&mut self, seed: Seed) {
+        let location = self.log.append(&Record::Seed(seed.clone()));
+        self.index_seed(seed, location.at);
+    }
+
+    pub(super) fn index_seed(&mut self, seed: Seed, at: Mark) {
+        let (id, head) = (seed.case, Head { tail: seed.genesis(), received_at: seed.published, generation: 0 });
+        self.cases.loaded.insert(id, Box::new(Case::new(CaseState::new(seed), head)));
+        self.note_change(id, at, true);
+    }
+
+    /// Records that the record at `at` has changed a loaded case.
+    pub(super) fn note_change(&mut self, id: CaseId, at: Mark, changes_state: bool) {
+        let batch_start = Mark(self.log.end().0 - self.log.pending_bytes() as u64);
+        let Some(case) = self.cases.loaded.get_mut(&id) else { return };
+        self.trailing.records += if case.changed.is_none() { CASE_RECORDS } else { 1 };
+        if case.changed.replace(at).is_none_or(|before| before < batch_start) {
+            self.touched.push(id);
+        }
+        if changes_state {
+            case.state_changed = Some(at);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Bringing the index up to the log, and forgetting what it then holds.
+
+use std::{io, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Index, Mark, RetryKey, Store, index::key, log::Seal};
+use crate::chain::CaseId;
+
+/// Raise it whenever the index's rows or a case's state change shape. Nodes then rebuild their indexes.
+const INDEX_VERSION: u32 = 1;
+/// Bounds the time to open when records are large.
+const TRAILING_BYTES_MAX: usize = 512 << 20;
+/// What a case's first change counts for, in records: it pins the case in memory until the next checkpoint.
+pub(super) const CASE_RECORDS: usize = 16;
+/// Likewise for a fact.
+pub(super) const FACT_RECORDS: usize = 4;
+
+/// How far the index trails the log.
+#[derive(Default)]
+pub(super) struct Trailing {
+    pub records: usize,
+    pub bytes: usize,
+    is_catching_up: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Cover {
+    version: u32,
+    last_batch: Seal,
+}
+
+/// The last batch that the index covers.
+pub(super) fn covered_by(index: &dyn Index) -> io::Result<Option<Seal>> {
+    let Some(cover) = index.get(key::CHECKPOINT)? else { return Ok(None) };
+    let cover = postcard::from_bytes::<Cover>(&cover).ok().filter(|cover| cover.version == INDEX_VERSION);
+    cover.map(|cover| Some(cover.last_batch)).ok_or_else(|| io::Error::other("the index is of another version"))
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("the index holds plain data")
+}
+
+/// All that the index lacks as of one batch. It may be written once that batch is durable.
+pub struct Checkpoint {
+    index: Arc<dyn Index>,
+    end: Mark,
+    rows: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    retries: Vec<(RetryKey, CaseId, i32)>,
+}
+
+impl Checkpoint {
+    /// Returns the place up to which the index now covers the log.
+    pub fn write(mut self) -> io::Result<Mark> {
+        self.rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        self.retries.sort_unstable_by_key(|(retry, ..)| u128::from_be_bytes(retry.0));
+        let retries = self.retries.into_iter().map(|(retry, case, index)| {
+            let mut value = [0; 20];
+            value[..16].copy_from_slice(case.0.as_bytes());
+            value[16..].copy_from_slice(&index.to_le_bytes());
+            (key::retry(retry), value)
+        });
+        let retries: Vec<_> = retries.collect();
+        // The retries' keys sort after all others.
+        let rows = self.rows.iter().map(|(key, value)| (&key[..], value.as_deref()));
+        self.index.ingest(&mut rows.chain(retries.iter().map(|(key, value)| (&key[..], Some(&value[..])))))?;
+        Ok(self.end)
+    }
+}
+
+impl Store {
+    /// Call it straight after [`Store::take_batch`]. With `eagerly`, any difference from the index is enough.
+    pub fn begin_checkpoint(&mut self, eagerly: bool) -> Option<Checkpoint> {
+        let Trailing { records, bytes, is_catching_up } = self.trailing;
+        let is_due = records >= self.tuning.checkpoint_records || bytes >= TRAILING_BYTES_MAX || eagerly && records > 0;
+        let last_batch = self.log.seal.filter(|_| is_due && !is_catching_up && self.pending_bytes() == 0)?;
+        self.trailing = Trailing { is_catching_up: true, ..Trailing::default() };
+        let mut rows = vec![(key::CHECKPOINT.to_vec(), Some(encode(&Cover { version: INDEX_VERSION, last_batch })))];
+        rows.extend(self.facts.iter().map(|(name, (_, value))| (key::fact(name), value.clone())));
+        self.cases.unindexed_rows(&mut |key, value| rows.push((key, Some(value))));
+        let retries = self.retries.iter().map(|(retry, (_, case, index))| (*retry, *case, *index)).collect();
+        Some(Checkpoint { index: self.index.clone(), end: last_batch.end(), rows, retries })
+    }
+
+    /// Reports how far the index now covers the log, or that the checkpoint failed.
+    pub fn end_checkpoint(&mut self, covered: Option<Mark>) {
+        self.trailing.is_catching_up = false;
+        if let Some(covered) = covered {
+            self.facts.retain(|_, (at, _)| *at >= covered);
+            self.retries.retain(|_, (at, ..)| *at >= covered);
+            self.cases.indexed_up_to(covered, self.tuning.case_cache_bytes);
+        }
+    }
+}

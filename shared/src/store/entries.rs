@@ -1,0 +1,223 @@
+//! Appending entries, finding them and reading them back.
+
+use std::io;
+
+use uuid::Uuid;
+
+use super::{
+    Disk, RetryKey, Store,
+    cases::decode,
+    index::key,
+    log::{Location, split_record},
+    record::{Record, StoredEntry},
+};
+use crate::{
+    case::{Act, CaseState, Context},
+    chain::{CaseId, Entry, Position, Standing},
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+};
+
+/// Reading this much that is not wanted costs less than another system call.
+const READ_GAP_BYTES_MAX: u64 = 4096;
+
+/// Where some consecutive entries lie. They can be read with no lock once they are durable.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub case: CaseId,
+    /// The index of the entry before the first.
+    pub after: i32,
+    pub(super) locations: Vec<Location>,
+}
+
+impl Plan {
+    /// The index of the last entry.
+    pub fn through(&self) -> i32 {
+        self.after + self.locations.len() as i32
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.locations.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.locations.iter().map(|location| location.bytes as usize).sum()
+    }
+
+    pub fn read(&self, disk: &dyn Disk) -> Result<Vec<Entry>> {
+        let is_near = |a: &Location, b: &Location| {
+            b.at.0.checked_sub(a.at.0 + u64::from(a.bytes)).is_some_and(|gap| gap <= READ_GAP_BYTES_MAX)
+        };
+        let (mut entries, mut span) = (Vec::with_capacity(self.locations.len()), Vec::new());
+        for run in self.locations.chunk_by(is_near) {
+            let (start, last) = (run[0].at, run[run.len() - 1]);
+            span.resize((last.at.0 - start.0) as usize + last.bytes as usize, 0);
+            disk.read(start, &mut span)
+                .map_err(|_| damaged(self.case, self.after + 1 + entries.len() as i32, run[0]))?;
+            for location in run {
+                let bytes = &span[(location.at.0 - start.0) as usize..];
+                entries.push(decode_entry(bytes, self.case, self.after + 1 + entries.len() as i32, *location)?);
+            }
+        }
+        Ok(entries)
+    }
+}
+
+fn damaged(case: CaseId, index: i32, location: Location) -> Refusal {
+    refusal!(Damaged, "entry {index} of {case} is damaged at {}", location.at)
+}
+
+fn decode_entry(mut bytes: &[u8], case: CaseId, index: i32, location: Location) -> Result<Entry> {
+    let entry = match split_record(&mut bytes).and_then(|(_, body)| Record::decode(body)) {
+        Some(Record::Entry(stored)) if (stored.case, stored.position.index) == (case, index) => stored.to_entry().ok(),
+        _ => None,
+    };
+    entry.ok_or_else(|| damaged(case, index, location))
+}
+
+impl Store {
+    /// Applies the entry's act and appends the entry, or refuses it and changes nothing. Returns whether the case's
+    /// state changed. The manager gives the `retry` under which a repeat is to find this entry.
+    pub fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
+        let case = self.existing(entry.case)?;
+        require!(entry.predecessor() == case.tail, WrongState, "entry {} does not follow {}", entry.index, case.tail);
+        require!(
+            entry.received_at >= case.received_at,
+            WrongState,
+            "entry {} is older than the one before",
+            entry.index
+        );
+        let stamp_is_held = match act.stamp {
+            Some(stamp) if act.may_answer_full_case() => self.holds(entry.case, stamp)?,
+            _ => false,
+        };
+        let changes_state = self.apply(entry, act, stamp_is_held)?;
+        let location = self.log.append(&Record::Entry(StoredEntry::new(entry, retry)));
+        self.index_entry(&StoredEntry::new(entry, retry), location, changes_state)?;
+        Ok(changes_state)
+    }
+
+    pub(super) fn apply(&mut self, entry: &Entry, act: &Act, stamp_is_held: bool) -> Result<bool> {
+        let state = &mut self.existing(entry.case)?.state;
+        let (known, expiry) = (state.participants.len(), state.expiry());
+        let changes_state = state.apply(act, Context { entry, stamp_is_held })?.changes_state();
+        if changes_state {
+            let listings = Self::listings(state, known, expiry);
+            self.list(listings);
+        }
+        Ok(changes_state)
+    }
+
+    pub(super) fn index_entry(
+        &mut self,
+        entry: &StoredEntry<'_>,
+        location: Location,
+        changes_state: bool,
+    ) -> Result<()> {
+        let case = self.cases.applied(entry.case)?;
+        (case.tail, case.received_at) = (entry.position, entry.received_at);
+        case.recent.push((location, Some(entry.position.hash)));
+        self.retries.extend(entry.retry.map(|retry| (retry, (location.at, entry.case, entry.position.index))));
+        self.trailing.bytes += location.bytes as usize;
+        self.note_change(entry.case, location.at, changes_state);
+        Ok(())
+    }
+
+    /// The entry that was appended under `retry`.
+    pub fn retried(&mut self, retry: RetryKey) -> Result<Option<Entry>> {
+        let (case, index) = match self.retries.get(&retry) {
+            Some((_, case, index)) => (*case, *index),
+            None => {
+                let Some(row) = self.index.get(&key::retry(retry))? else { return Ok(None) };
+                let (case, index): ([u8; 16], [u8; 4]) = decode(&row)?;
+                (CaseId(Uuid::from_bytes(case)), i32::from_le_bytes(index))
+            }
+        };
+        self.entry(case, index).map(Some)
+    }
+
+    pub fn entry(&mut self, case: CaseId, index: i32) -> Result<Entry> {
+        let location = self.plan(case, index - 1, index, 0)?.locations.pop();
+        let location = location.ok_or_else(|| refusal!(PastTail, "{case} has no entry {index}"))?;
+        let bytes = self.log.read(location).map_err(|_| damaged(case, index, location))?;
+        decode_entry(&bytes, case, index, location)
+    }
+
+    /// The position at `index`, if the case reaches it.
+    pub fn position_at(&mut self, id: CaseId, index: i32) -> Result<Option<Position>> {
+        let case = self.existing(id)?;
+        let known = [Some(case.tail), case.confirmed].into_iter().flatten().find(|known| known.index == index);
+        if known.is_some() || !(-1..case.tail.index).contains(&index) {
+            return Ok(known);
+        }
+        let recent =
+            usize::try_from(i64::from(index) - case.first_recent()).ok().and_then(|place| case.recent[place].1);
+        let position = match recent {
+            Some(hash) => Position { index, hash },
+            None if index == -1 => case.state.seed.genesis(),
+            None => self.entry(id, index)?.position(),
+        };
+        self.existing(id)?.confirmed = Some(position);
+        Ok(Some(position))
+    }
+
+    pub fn holds(&mut self, case: CaseId, position: Position) -> Result<bool> {
+        Ok(self.position_at(case, position.index)? == Some(position))
+    }
+
+    /// How `position` stands against the chain as if it ended at `horizon`.
+    pub fn standing(&mut self, case: CaseId, position: Position, horizon: Position) -> Result<Standing> {
+        Ok(match position {
+            _ if position == horizon => Standing::AtTail,
+            _ if position.index < horizon.index && self.holds(case, position)? => Standing::Lag,
+            _ => Standing::Split,
+        })
+    }
+
+    /// Plans to read the entries after `after` and up to `through`: as many as fit in `bytes_max`, and at least one.
+    pub fn plan(&mut self, id: CaseId, after: i32, through: i32, bytes_max: usize) -> Result<Plan> {
+        let index = self.index.clone();
+        let case = self.existing(id)?;
+        let wanted = usize::try_from(i64::from(through.min(case.tail.index)) - i64::from(after)).unwrap_or(0);
+        let (mut plan, mut bytes) = (Plan { case: id, after, locations: Vec::new() }, 0);
+        while plan.locations.len() < wanted {
+            let next = plan.through() + 1;
+            let run: Vec<Location>;
+            let locations: &mut dyn Iterator<Item = &Location> =
+                match usize::try_from(i64::from(next) - case.first_recent()) {
+                    Ok(place) => &mut case.recent[place..].iter().map(|(location, _)| location),
+                    Err(_) => {
+                        let row = index.last(
+                            &key::locations(id, case.generation, 0),
+                            &key::locations(id, case.generation, next),
+                        )?;
+                        let (key, row) = row.unwrap_or_default();
+                        let first = key.last_chunk().map_or(0, |first| i32::from_be_bytes(*first));
+                        run = decode(&row)?;
+                        let rest = run.get((next - first) as usize..).filter(|rest| !rest.is_empty());
+                        &mut rest.ok_or_else(|| io::Error::other("the index lacks an entry; delete index/"))?.iter()
+                    }
+                };
+            for location in locations.take(wanted - plan.locations.len()) {
+                bytes += location.bytes as usize;
+                if bytes > bytes_max && !plan.is_empty() {
+                    return Ok(plan);
+                }
+                plan.locations.push(*location);
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The case's state as it was after the entry at `index`.
+    pub fn state_at(&mut self, id: CaseId, index: i32) -> Result<CaseState> {
+        let now = &self.existing(id)?.state;
+        let (mut then, milestones) = (CaseState::new(now.seed.clone()), now.milestones.clone());
+        for milestone in milestones.into_iter().take_while(|milestone| *milestone <= index) {
+            let entry = self.entry(id, milestone)?;
+            then.apply(&Act::of_entry(&entry)?, Context { entry: &entry, stamp_is_held: true })?;
+        }
+        Ok(then)
+    }
+}

@@ -1,0 +1,142 @@
+//! The log's segments as files, readable by their owner alone.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+
+use super::{Disk, Mark};
+
+/// A sync over blocks that were written before need not touch the file system's journal, and takes half the time.
+/// So small batches go over zeros, written this far ahead. For large ones the zeros would cost more than they save.
+const ZEROS_AHEAD_BYTES: usize = 512 << 10;
+const SMALL_BATCH_BYTES: usize = 96 << 10;
+
+/// `log/` in a data folder, and the high-water mark beside it.
+pub struct Files {
+    folder: PathBuf,
+    segments: Cache<u32, Arc<File>>,
+    /// Where the file that was last written ends.
+    file_end: Mutex<Mark>,
+    high_water: File,
+}
+
+pub fn private_dir(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        sync_parent(path)?;
+    }
+    Ok(())
+}
+
+pub(super) fn private_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+/// Replaces a file durably. A crash leaves the old content or the new.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let temporary = path.with_added_extension("new");
+    let mut file = private_file(&temporary)?;
+    file.set_len(0)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&temporary, path)?;
+    sync_parent(path)
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
+}
+
+impl Files {
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        let high_water = private_file(&folder.join("high-water"))?;
+        private_dir(&folder.join("log"))?;
+        Ok(Self { folder: folder.to_owned(), segments: Cache::new(64), file_end: Mutex::default(), high_water })
+    }
+
+    fn path(&self, segment: u32) -> PathBuf {
+        self.folder.join("log").join(Mark::start_of(segment).file_name())
+    }
+
+    fn segment(&self, segment: u32) -> io::Result<Arc<File>> {
+        let open = || OpenOptions::new().read(true).write(true).open(self.path(segment)).map(Arc::new);
+        self.segments.get_or_insert_with(&segment, open)
+    }
+}
+
+impl Disk for Files {
+    fn segment_ends(&self) -> io::Result<Vec<Mark>> {
+        let mut ends = Vec::new();
+        for file in fs::read_dir(self.folder.join("log"))? {
+            let file = file?;
+            if let Some(segment) = file.file_name().to_str().and_then(|name| name.strip_suffix(".log")?.parse().ok()) {
+                ends.push(Mark::start_of(segment) + file.metadata()?.len() as usize);
+            }
+        }
+        ends.sort_unstable();
+        Ok(ends)
+    }
+
+    fn read(&self, at: Mark, into: &mut [u8]) -> io::Result<()> {
+        self.segment(at.segment())?.read_exact_at(into, at.offset())
+    }
+
+    fn write(&self, at: Mark, bytes: &[u8]) -> io::Result<()> {
+        if at.offset() == 0 {
+            private_file(&self.path(at.segment()))?;
+            sync_parent(&self.path(at.segment()))?;
+        }
+        let (file, end) = (self.segment(at.segment())?, at + bytes.len());
+        file.write_all_at(bytes, at.offset())?;
+        let mut file_end = self.file_end.lock();
+        if end > *file_end {
+            *file_end = end;
+            // The zeros only save time, so a disk too full for them is no failure.
+            if bytes.len() <= SMALL_BATCH_BYTES && file.write_all_at(&vec![0; ZEROS_AHEAD_BYTES], end.offset()).is_ok()
+            {
+                *file_end = end + ZEROS_AHEAD_BYTES;
+            }
+        }
+        Ok(())
+    }
+
+    fn sync(&self, segment: u32) -> io::Result<()> {
+        self.segment(segment)?.sync_data()
+    }
+
+    fn cut(&self, at: Mark) -> io::Result<()> {
+        *self.file_end.lock() = at;
+        let file = self.segment(at.segment())?;
+        file.set_len(at.offset())?;
+        file.sync_all()
+    }
+
+    fn keep_aside(&self, at: Mark, bytes: &[u8]) -> io::Result<String> {
+        let name = format!("{:08}-{}-{:08x}.bin", at.segment(), at.offset(), crc32fast::hash(bytes));
+        let path = self.folder.join("torn").join(name);
+        private_dir(&self.folder.join("torn"))?;
+        write_private(&path, bytes)?;
+        Ok(path.display().to_string())
+    }
+
+    fn high_water(&self) -> io::Result<Mark> {
+        // A mark that was never written, or is itself damaged, claims nothing.
+        let mut bytes = [0; 12];
+        self.high_water.read_at(&mut bytes, 0)?;
+        let mark = bytes.first_chunk().filter(|mark| crc32fast::hash(*mark).to_le_bytes() == bytes[8..]);
+        Ok(mark.map_or(Mark::default(), |mark| Mark(u64::from_le_bytes(*mark))))
+    }
+
+    fn set_high_water(&self, mark: Mark) -> io::Result<()> {
+        let mark = mark.0.to_le_bytes();
+        self.high_water.write_all_at(&[&mark[..], &crc32fast::hash(&mark).to_le_bytes()].concat(), 0)?;
+        self.high_water.sync_data()
+    }
+}

@@ -1,0 +1,109 @@
+//! The index: sorted keys and values, added to in whole runs behind the log.
+
+use std::{io, path::Path};
+
+use fjall::{
+    Database, Guard, Keyspace, KeyspaceCreateOptions,
+    config::{PartitioningPolicy, PinningPolicy},
+};
+
+use super::RetryKey;
+use crate::chain::CaseId;
+
+pub type Row = (Vec<u8>, Vec<u8>);
+
+pub trait Index: Send + Sync {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>>;
+
+    /// The last row from `from` to `to`, both included.
+    fn last(&self, from: &[u8], to: &[u8]) -> io::Result<Option<Row>>;
+
+    /// The first `limit` rows from `from`, up to but not including `to`.
+    fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> io::Result<Vec<Row>>;
+
+    /// Adds rows in ascending order of key, all or none. No value deletes the key.
+    fn ingest(&self, rows: &mut dyn Iterator<Item = (&[u8], Option<&[u8]>)>) -> io::Result<()>;
+}
+
+/// The keys. Each kind starts with its own letter.
+pub(super) mod key {
+    use super::{CaseId, RetryKey};
+
+    pub const CHECKPOINT: &[u8] = b"c";
+    pub const FACT: u8 = b'f';
+    pub const HEAD: u8 = b'h';
+
+    pub fn fact(name: &str) -> Vec<u8> {
+        [&[FACT], name.as_bytes()].concat()
+    }
+
+    pub fn head(case: CaseId) -> Vec<u8> {
+        [&[HEAD][..], case.0.as_bytes()].concat()
+    }
+
+    /// A run of entries' locations that starts at `first`.
+    pub fn locations(case: CaseId, generation: u32, first: i32) -> Vec<u8> {
+        [&b"l"[..], case.0.as_bytes(), &generation.to_be_bytes(), &first.to_be_bytes()].concat()
+    }
+
+    pub fn state(case: CaseId) -> Vec<u8> {
+        [&b"s"[..], case.0.as_bytes()].concat()
+    }
+
+    pub fn retry(retry: RetryKey) -> [u8; 17] {
+        let mut key = [b't'; 17];
+        key[1..].copy_from_slice(&retry.0);
+        key
+    }
+}
+
+pub struct FjallIndex {
+    rows: Keyspace,
+    _database: Database,
+}
+
+impl FjallIndex {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let database =
+            Database::builder(path).cache_size(16 << 20).worker_threads(1).open().map_err(io::Error::other)?;
+        // Below the first levels, filters and block indexes are read in parts through the cache, so that memory does
+        // not grow with entries.
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .filter_block_pinning_policy(PinningPolicy::all(true))
+                .filter_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
+                .index_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
+        };
+        Ok(Self { rows: database.keyspace("rows", options).map_err(io::Error::other)?, _database: database })
+    }
+}
+
+fn row(guard: Guard) -> io::Result<Row> {
+    guard.into_inner().map(|(key, value)| (key.to_vec(), value.to_vec())).map_err(io::Error::other)
+}
+
+impl Index for FjallIndex {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.rows.get(key).map_err(io::Error::other)?.map(|value| value.to_vec()))
+    }
+
+    fn last(&self, from: &[u8], to: &[u8]) -> io::Result<Option<Row>> {
+        self.rows.range(from..=to).next_back().map(row).transpose()
+    }
+
+    fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> io::Result<Vec<Row>> {
+        self.rows.range(from..to).take(limit).map(row).collect()
+    }
+
+    fn ingest(&self, rows: &mut dyn Iterator<Item = (&[u8], Option<&[u8]>)>) -> io::Result<()> {
+        let mut run = self.rows.start_ingestion().map_err(io::Error::other)?;
+        for (key, value) in rows {
+            match value {
+                Some(value) => run.write(key, value),
+                None => run.write_tombstone(key),
+            }
+            .map_err(io::Error::other)?;
+        }
+        run.finish().map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,152 @@
+//! The bodies of the log's records. `docs/storage.md` describes this format, and released bytes must stay readable.
+
+use uuid::Uuid;
+
+use crate::{
+    chain::{ActorId, Canonical, CaseId, Entry, EntryFields, Hash, Hex, Position, Seed, Time},
+    refusal::Result,
+};
+
+const SEED: u8 = 1;
+const ENTRY: u8 = 2;
+const REWIND: u8 = 3;
+const FACT: u8 = 4;
+
+/// Stands for one actor's use of one activity id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RetryKey(pub(super) [u8; 16]);
+
+impl RetryKey {
+    pub fn new(actor: &ActorId, id: &str) -> Self {
+        let hash = Hash::of(&[actor.as_str().as_bytes(), b" ", id.as_bytes()]);
+        Self(std::array::from_fn(|place| hash.0[place]))
+    }
+}
+
+pub(super) enum Record<'a> {
+    Seed(Seed),
+    Entry(StoredEntry<'a>),
+    /// Sets aside the case's entries after `keep`. With a `keep` of -1, the seed may be a new one.
+    Rewind {
+        seed: Seed,
+        keep: i32,
+    },
+    /// Names a JSON value that the node must remember, or with an empty value forgets it.
+    Fact {
+        name: &'a str,
+        value: &'a [u8],
+    },
+}
+
+pub(super) struct StoredEntry<'a> {
+    pub case: CaseId,
+    pub position: Position,
+    pub previous: Hash,
+    pub received_at: Time,
+    pub retry: Option<RetryKey>,
+    pub semantic_type: &'a str,
+    object_id: &'a str,
+    payload: &'a str,
+}
+
+impl<'a> StoredEntry<'a> {
+    pub fn new(entry: &'a Entry, retry: Option<RetryKey>) -> Self {
+        Self {
+            case: entry.case,
+            position: entry.position(),
+            previous: entry.previous,
+            received_at: entry.received_at,
+            retry,
+            semantic_type: &entry.semantic_type,
+            object_id: &entry.object_id,
+            payload: entry.payload.as_str(),
+        }
+    }
+
+    /// Recomputes the hash, so that no entry leaves the store unless it has the hash that it claims.
+    pub fn to_entry(&self) -> Result<Entry> {
+        let fields = EntryFields {
+            case: self.case,
+            index: self.position.index,
+            object_id: self.object_id.to_owned(),
+            semantic_type: self.semantic_type.to_owned(),
+            received_at: self.received_at,
+            previous: self.previous,
+            payload: Canonical::from_store(self.payload.to_owned()),
+        };
+        fields.verify(self.position.hash)
+    }
+}
+
+impl<'a> Record<'a> {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        // `apply` has admitted only ids and names that are far shorter than 64 KiB.
+        let short = |text: &str| (text.len() as u16).to_le_bytes();
+        let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
+        match self {
+            Self::Seed(seed) => put(&[&[SEED], &encode_seed(seed)]),
+            Self::Entry(entry) => put(&[
+                &[ENTRY],
+                entry.case.0.as_bytes(),
+                &entry.position.index.to_le_bytes(),
+                &entry.position.hash.0,
+                &entry.previous.0,
+                &entry.received_at.0.to_le_bytes(),
+                &entry.retry.map_or([0; 16], |retry| retry.0),
+                &short(entry.semantic_type),
+                entry.semantic_type.as_bytes(),
+                &short(entry.object_id),
+                entry.object_id.as_bytes(),
+                entry.payload.as_bytes(),
+            ]),
+            Self::Rewind { seed, keep } => put(&[&[REWIND], &keep.to_le_bytes(), &encode_seed(seed)]),
+            Self::Fact { name, value } => put(&[&[FACT], &short(name), name.as_bytes(), value]),
+        }
+    }
+
+    pub fn decode(body: &'a [u8]) -> Option<Self> {
+        let mut body = Fields(body);
+        Some(match body.array()? {
+            [SEED] => Self::Seed(body.seed()?),
+            [ENTRY] => Self::Entry(StoredEntry {
+                case: CaseId(Uuid::from_bytes(body.array()?)),
+                position: Position { index: i32::from_le_bytes(body.array()?), hash: Hex(body.array()?) },
+                previous: Hex(body.array()?),
+                received_at: Time(i64::from_le_bytes(body.array()?)),
+                retry: Some(RetryKey(body.array()?)).filter(|retry| retry.0 != [0; 16]),
+                semantic_type: body.short_text()?,
+                object_id: body.short_text()?,
+                payload: str::from_utf8(body.0).ok()?,
+            }),
+            [REWIND] => Self::Rewind { keep: i32::from_le_bytes(body.array()?), seed: body.seed()? },
+            [FACT] => Self::Fact { name: body.short_text()?, value: body.0 },
+            _ => return None,
+        })
+    }
+}
+
+fn encode_seed(seed: &Seed) -> Vec<u8> {
+    [&seed.case.0.as_bytes()[..], &seed.published.0.to_le_bytes(), seed.owner.as_str().as_bytes()].concat()
+}
+
+/// What is left of a body.
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn short_text(&mut self) -> Option<&'a str> {
+        let length = u16::from_le_bytes(self.array()?);
+        str::from_utf8(self.0.split_off(..usize::from(length))?).ok()
+    }
+
+    fn seed(&mut self) -> Option<Seed> {
+        Some(Seed {
+            case: CaseId(Uuid::from_bytes(self.array()?)),
+            published: Time(i64::from_le_bytes(self.array()?)),
+            owner: str::from_utf8(self.0).ok()?.parse().ok()?,
+        })
+    }
+}

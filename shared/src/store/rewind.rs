@@ -1,0 +1,79 @@
+//! Setting entries aside, when a replica's chain has split from the canonical one. They stay in the log.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Mark, Plan, Store,
+    facts::{member_name, to_json},
+    record::Record,
+};
+use crate::{
+    case::CaseState,
+    chain::{CaseId, Position, Seed},
+    refusal::Result,
+};
+
+const PAGE_BYTES: usize = 512 << 10;
+
+/// A run of entries that was taken off the chain.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub first_index: i32,
+    pub last: Position,
+}
+
+impl Store {
+    /// Sets aside the entries after `keep`, and takes the case's state back to there. `seed` is the case's own,
+    /// unless no entry is kept.
+    pub fn rewind(&mut self, seed: Seed, keep: i32) -> Result<()> {
+        // Everything that can fail is done before the record joins the log.
+        self.index_rewind(seed.clone(), keep, self.end())?;
+        let location = self.log.append(&Record::Rewind { seed: seed.clone(), keep });
+        self.note_change(seed.case, location.at, true);
+        Ok(())
+    }
+
+    pub(super) fn index_rewind(&mut self, seed: Seed, keep: i32, at: Mark) -> Result<()> {
+        let id = seed.case;
+        let (state, tail, received_at) = match keep {
+            -1 => (CaseState::new(seed.clone()), seed.genesis(), seed.published),
+            _ => self
+                .entry(id, keep)
+                .and_then(|last| Ok((self.state_at(id, keep)?, last.position(), last.received_at)))?,
+        };
+        let kept = self.plan(id, -1, keep, usize::MAX)?;
+        let (last, generation) = self.existing(id).map(|case| (case.tail, case.generation + 1))?;
+        let (mut listings, mut after) = (Vec::new(), keep);
+        while after < last.index {
+            let page = self.plan(id, after, last.index, PAGE_BYTES)?;
+            listings.push((
+                format!("aside-page/{id}/{generation:08x}{:08x}", after + 1),
+                to_json(&(after, &page.locations)),
+            ));
+            after = page.through();
+        }
+        if keep < last.index {
+            listings.push((format!("aside/{id}/{generation:08x}"), to_json(&SetAside { first_index: keep + 1, last })));
+        }
+        let case = self.existing(id)?;
+        let before = std::mem::replace(&mut case.state, state);
+        listings
+            .extend(before.participants.iter().map(|member| (member_name(&member.actor, &before.seed), Vec::new())));
+        listings.extend(Self::listings(&case.state, 0, before.expiry()));
+        (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
+        case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();
+        self.note_change(id, at, true);
+        self.list(listings);
+        Ok(())
+    }
+
+    pub fn set_aside(&self, case: CaseId) -> Result<Vec<SetAside>> {
+        Ok(self.scan(&format!("aside/{case}/"), "", 100)?.into_iter().map(|(_, run)| run).collect())
+    }
+
+    /// The next page of the entries that were set aside, and the token to go on from.
+    pub fn plan_set_aside(&self, case: CaseId, after: &str) -> Result<Option<(String, Plan)>> {
+        let page = self.scan(&format!("aside-page/{case}/"), after, 1)?.pop();
+        Ok(page.map(|(token, (after, locations))| (token, Plan { case, after, locations })))
+    }
+}

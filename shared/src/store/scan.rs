@@ -1,0 +1,139 @@
+//! Reads a log batch by batch, and tells its end from a tear and from damage.
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Disk, Mark,
+    log::{
+        BATCH_HEADER_BYTES, BATCH_MAGIC, FORMAT_VERSION, Location, RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES,
+        SEGMENT_MAGIC, Seal, split_record,
+    },
+};
+
+const SEARCH_BYTES: usize = 1 << 20;
+
+/// What comes next in the log.
+pub(super) enum Found {
+    /// A whole batch. [`Scan::records`] has its records.
+    Batch(Seal),
+    /// Bytes that are no batch, or are missing, where the log once had one.
+    Damage {
+        from: Mark,
+        to: Mark,
+    },
+    /// The start of a batch that was never durable.
+    Torn {
+        from: Mark,
+        to: Mark,
+    },
+    End,
+}
+
+pub(super) struct Scan<'a> {
+    disk: &'a dyn Disk,
+    ends: Vec<Mark>,
+    high_water: Mark,
+    at: Mark,
+    body: Vec<u8>,
+    records: Vec<Location>,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(disk: &'a dyn Disk, from: Mark) -> Result<Self> {
+        let ends = disk.segment_ends()?;
+        for end in ends.iter().filter(|end| end.offset() >= SEGMENT_HEADER_BYTES as u64) {
+            let mut header = [0; SEGMENT_HEADER_BYTES];
+            disk.read(Mark::start_of(end.segment()), &mut header)?;
+            let version = u32::from_le_bytes(header.as_chunks().0[3]);
+            ensure!(
+                !header.starts_with(SEGMENT_MAGIC) || version <= FORMAT_VERSION,
+                "log/{} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it",
+                end.file_name()
+            );
+        }
+        Ok(Self { disk, ends, high_water: disk.high_water()?, at: from, body: Vec::new(), records: Vec::new() })
+    }
+
+    /// The bytes still to be read.
+    pub fn remaining_bytes(&self) -> u64 {
+        let later = self.ends.iter().filter(|end| **end > self.at);
+        later.map(|end| end.0 - self.at.max(Mark::start_of(end.segment())).0).sum()
+    }
+
+    /// The records of the batch that was just found, with their bodies.
+    pub fn records(&self) -> impl Iterator<Item = (Location, &[u8])> {
+        let mut rest = &self.body[..];
+        self.records.iter().filter_map(move |location| {
+            Some((*location, &rest.split_off(..location.bytes as usize)?[RECORD_HEADER_BYTES..]))
+        })
+    }
+
+    pub fn next(&mut self, segment_bytes: u32) -> Result<Found> {
+        // The writer moves on to a new segment at this same point, so a missing end or a missing segment shows.
+        if self.at.offset() >= segment_bytes.into() && self.batch_at(self.at)?.is_none() {
+            let next = Mark::start_of(self.at.segment() + 1);
+            if self.ends.last().is_some_and(|end| *end >= next) {
+                self.at = next;
+            }
+        }
+        let from = self.at;
+        if let Some(seal) = self.batch_at(if from.offset() == 0 { from + SEGMENT_HEADER_BYTES } else { from })? {
+            self.at = seal.end();
+            return Ok(Found::Batch(seal));
+        }
+        let (later_batch, last_written) = self.search(from)?;
+        // One batch is written at a time, so a later one proves that this one was once durable.
+        if let Some(to) = later_batch.or((from < self.high_water).then_some(self.high_water)) {
+            self.at = to;
+            return Ok(Found::Damage { from, to });
+        }
+        Ok(last_written.map_or(Found::End, |to| Found::Torn { from, to }))
+    }
+
+    fn holds(&self, at: Mark, bytes: usize) -> bool {
+        self.ends.iter().any(|end| end.segment() == at.segment() && at + bytes <= *end)
+    }
+
+    fn batch_at(&mut self, at: Mark) -> Result<Option<Seal>> {
+        let mut header = [0; BATCH_HEADER_BYTES];
+        if !self.holds(at, header.len()) {
+            return Ok(None);
+        }
+        self.disk.read(at, &mut header)?;
+        let body_at = at + header.len();
+        let Some(seal) = Seal::verify(at, header).filter(|seal| self.holds(body_at, seal.body_bytes())) else {
+            return Ok(None);
+        };
+        self.body.resize(seal.body_bytes(), 0);
+        self.disk.read(body_at, &mut self.body)?;
+        self.records.clear();
+        let (mut rest, mut at, mut digest) = (&self.body[..], body_at, crc32fast::Hasher::new());
+        while let Some((checksum, body)) = split_record(&mut rest) {
+            let bytes = RECORD_HEADER_BYTES + body.len();
+            self.records.push(Location { at, bytes: bytes as u32 });
+            digest.update(&checksum);
+            at = at + bytes;
+        }
+        Ok((rest.is_empty() && digest.finalize() == seal.digest()).then_some(seal))
+    }
+
+    /// Looks on from `from` for a whole batch. Failing that, finds where the last byte that is not zero ends.
+    fn search(&mut self, from: Mark) -> Result<(Option<Mark>, Option<Mark>)> {
+        let (mut chunk, mut last_written) = (Vec::new(), None);
+        for end in self.ends.clone().into_iter().filter(|end| *end > from) {
+            let mut at = from.max(Mark::start_of(end.segment()));
+            while at < end {
+                chunk.resize(SEARCH_BYTES.min((end.0 - at.0) as usize), 0);
+                self.disk.read(at, &mut chunk)?;
+                for place in memchr::memchr_iter(BATCH_MAGIC[0], &chunk) {
+                    if self.batch_at(at + place)?.is_some() {
+                        return Ok((Some(at + place), None));
+                    }
+                }
+                last_written = chunk.iter().rposition(|byte| *byte != 0).map(|last| at + last + 1).or(last_written);
+                at = at + chunk.len();
+            }
+        }
+        Ok((None, last_written))
+    }
+}

@@ -1,0 +1,184 @@
+//! Manifests, which bind an actor's offline master key to the signing key that its nodes hold, and revocations.
+//! The idea is xahaud's.
+
+use std::{
+    ops::Deref,
+    sync::{Arc, LazyLock},
+};
+
+use quick_cache::sync::Cache;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+use super::{PublicKey, SecretKey, Signature};
+use crate::{
+    chain::{ActorId, Canonical, Hash},
+    refusal,
+    refusal::{Result, quote},
+    require,
+};
+
+pub const MANIFEST_BYTES_MAX: usize = 4096;
+const DOMAIN: &str = "caseledger/manifest/v1\n";
+/// No later manifest can supersede a revocation.
+const REVOKED_SEQUENCE: u32 = u32::MAX;
+
+/// What an actor says about how it takes part.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Its replicas co-sign the history of its cases.
+    pub validates: bool,
+    /// Although it validates, acts in its name need no proof.
+    pub allow_unsigned: bool,
+}
+
+/// A manifest whose signatures have not been checked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct UncheckedManifest {
+    #[serde(rename = "type")]
+    kind: Kind,
+    pub actor: ActorId,
+    pub master_key: PublicKey,
+    pub sequence: u32,
+    /// None in a revocation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signing_key: Option<PublicKey>,
+    pub validates: bool,
+    pub allow_unsigned: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    master_signature: Option<Signature>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signature: Option<Signature>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Kind {
+    Manifest,
+}
+
+/// The same few manifests open every case and travel with every validation.
+static VERIFIED: LazyLock<Cache<Hash, Manifest>> = LazyLock::new(|| Cache::new(1024));
+
+impl UncheckedManifest {
+    pub fn parse(text: &str) -> Result<Self> {
+        require!(text.len() <= MANIFEST_BYTES_MAX, TooLarge, "a manifest is at most {MANIFEST_BYTES_MAX} bytes");
+        serde_json::from_str(Canonical::parse(text)?.as_str())
+            .map_err(|error| refusal!(BadManifest, "this is not a manifest: {}", quote(&error.to_string())))
+    }
+
+    pub fn to_canonical(&self) -> Canonical {
+        Canonical::of(self).expect("a manifest is flat, and its one number is small")
+    }
+
+    fn signed_bytes(&self) -> Vec<u8> {
+        let unsigned = Self { master_signature: None, signature: None, ..self.clone() };
+        [DOMAIN, unsigned.to_canonical().as_str()].concat().into_bytes()
+    }
+
+    pub fn verify(self) -> Result<Manifest> {
+        VERIFIED.get_or_insert_with(&Hash::of(&[self.to_canonical().as_str().as_bytes()]), || {
+            let (actor, bytes) = (&self.actor, self.signed_bytes());
+            require!(
+                self.sequence > 0 && (self.sequence == REVOKED_SEQUENCE) == self.signing_key.is_none(),
+                BadManifest,
+                "the manifest of {actor} needs a signing key and a sequence from 1, or no key and the highest sequence"
+            );
+            require!(
+                self.signing_key != Some(self.master_key),
+                BadManifest,
+                "the manifest of {actor} uses one key as both master and signing key"
+            );
+            let signers = [(Some(self.master_key), self.master_signature), (self.signing_key, self.signature)];
+            let is_signed = signers.iter().all(|signer| match signer {
+                (Some(key), Some(signature)) => key.verifies(&bytes, signature),
+                (key, signature) => key.is_none() && signature.is_none(),
+            });
+            require!(is_signed, BadManifest, "a signature on the manifest of {actor} does not verify");
+            Ok(Manifest(Arc::new(self)))
+        })
+    }
+}
+
+/// A manifest or revocation whose signatures verify.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Manifest(Arc<UncheckedManifest>);
+
+impl Manifest {
+    pub fn parse(text: &str) -> Result<Self> {
+        UncheckedManifest::parse(text)?.verify()
+    }
+
+    pub fn issue(
+        actor: ActorId,
+        master: &SecretKey,
+        sequence: u32,
+        signing: &SecretKey,
+        policy: Policy,
+    ) -> Result<Self> {
+        Self::sign(actor, master, sequence, Some(signing), policy)
+    }
+
+    pub fn revocation(actor: ActorId, master: &SecretKey) -> Result<Self> {
+        Self::sign(actor, master, REVOKED_SEQUENCE, None, Policy::default())
+    }
+
+    fn sign(
+        actor: ActorId,
+        master: &SecretKey,
+        sequence: u32,
+        signing: Option<&SecretKey>,
+        policy: Policy,
+    ) -> Result<Self> {
+        let mut manifest = UncheckedManifest {
+            kind: Kind::Manifest,
+            actor,
+            master_key: master.public(),
+            sequence,
+            signing_key: signing.map(SecretKey::public),
+            validates: policy.validates,
+            allow_unsigned: policy.allow_unsigned,
+            master_signature: None,
+            signature: None,
+        };
+        let bytes = manifest.signed_bytes();
+        manifest.master_signature = Some(master.sign(&bytes));
+        manifest.signature = signing.map(|key| key.sign(&bytes));
+        manifest.verify()
+    }
+
+    pub fn is_revocation(&self) -> bool {
+        self.signing_key.is_none()
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { validates: self.validates, allow_unsigned: self.allow_unsigned }
+    }
+
+    pub fn to_json(&self) -> String {
+        self.to_canonical().into_string()
+    }
+}
+
+impl Deref for Manifest {
+    type Target = UncheckedManifest;
+
+    fn deref(&self) -> &UncheckedManifest {
+        &self.0
+    }
+}
+
+/// As a string, for a node's own files.
+impl Serialize for Manifest {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.to_canonical().as_str())
+    }
+}
+
+/// For a node's own files only: it verified the manifest before it wrote it, and does not again.
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        serde_json::from_str(&String::deserialize(deserializer)?)
+            .map(|body| Self(Arc::new(body)))
+            .map_err(D::Error::custom)
+    }
+}
