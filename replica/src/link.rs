@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 use caseledger_proto::{self as pb, case_manager_client::CaseManagerClient};
 use caseledger_shared::{
     core::Core,
-    protocol::ToManager,
     refusal,
     refusal::Refusal,
     serve::{
@@ -149,12 +148,7 @@ impl Link {
             loop {
                 let room = requests.reserve().await?;
                 let mut messages = self.node.poll(|replica, now, waker| replica.poll_link(now, waker)).await?;
-                for message in &mut messages {
-                    // With the link's own key, so that an act which crosses a rotation is signed again on the next link.
-                    if let ToManager::Acts { acts, .. } = message {
-                        acts.iter_mut().flat_map(|act| &mut act.draft).for_each(|draft| draft.sign(identity.key()));
-                    }
-                }
+                messages.iter_mut().for_each(|message| message.sign(identity.key()));
                 room.send(pb::SyncRequest { hello: None, messages: messages.into_iter().map(up_to_wire).collect() });
             }
         };

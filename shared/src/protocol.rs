@@ -4,6 +4,7 @@ use crate::{
     case::{Draft, Received},
     chain::{CaseId, NodeId, Position, Seed, Standing},
     refusal::{Refusal, Result},
+    trust::SecretKey,
 };
 
 /// Keeps one batch from holding a node's lock for long, and its results inside one message.
@@ -55,6 +56,16 @@ pub enum ToManager {
     Reject(Statement),
     Fault { case: CaseId, detail: String },
     Acts { number: u64, acts: Vec<Submission> },
+}
+
+impl ToManager {
+    /// Signs the acts in it. It is done as they leave, with the link's own key, so that an act which crosses a
+    /// rotation is signed again on the next link.
+    pub fn sign(&mut self, key: &SecretKey) {
+        if let Self::Acts { acts, .. } = self {
+            acts.iter_mut().flat_map(|act| &mut act.draft).for_each(|draft| draft.sign(key));
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,0 +1,161 @@
+//! A manager, and the organisations around it.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
+
+use caseledger_proto as pb;
+use caseledger_shared::{
+    chain::ActorId,
+    serve::{
+        identity_files::{MANIFEST, read_identity},
+        process::{now, random},
+    },
+    trust::{Identity, Manifest, Policy, SecretKey, TokenTerms},
+};
+use futures_util::StreamExt;
+use tempfile::TempDir;
+
+use crate::{Client, Node, command, program, succeed};
+
+/// An identity that `caseledger identity new` has made.
+#[derive(Clone)]
+pub struct Org {
+    pub folder: PathBuf,
+    pub master_key: PathBuf,
+}
+
+impl Org {
+    pub fn new(root: &Path, name: &str, flags: &[&str]) -> Self {
+        let org = Self { folder: root.join(name), master_key: root.join(format!("{name}.key")) };
+        let host = name.split('~').next().unwrap_or(name);
+        org.run(&[&["new", "--actor", &format!("https://{host}.example")], flags].concat());
+        org
+    }
+
+    /// Runs `caseledger identity` on this one.
+    pub fn run(&self, words: &[&str]) -> String {
+        let mut identity = command(program("caseledger"));
+        succeed(
+            identity
+                .arg("identity")
+                .args(words)
+                .arg("--dir")
+                .arg(&self.folder)
+                .arg("--master-key")
+                .arg(&self.master_key),
+        )
+    }
+
+    pub fn identity(&self) -> Identity {
+        read_identity(&self.folder).unwrap()
+    }
+
+    pub fn actor(&self) -> ActorId {
+        self.identity().actor().clone()
+    }
+
+    pub fn uri(&self) -> String {
+        self.actor().to_string()
+    }
+
+    pub fn manifest_path(&self) -> String {
+        self.folder.join(MANIFEST).display().to_string()
+    }
+
+    pub fn token(&self, audience: &ActorId) -> String {
+        self.token_for(audience, Duration::from_secs(7200), false)
+    }
+
+    pub fn token_for(&self, audience: &ActorId, lifetime: Duration, read_only: bool) -> String {
+        self.identity().token(&TokenTerms { audience: std::slice::from_ref(audience), lifetime, read_only }, now().wall)
+    }
+}
+
+pub struct Cluster {
+    pub manager: Node,
+    pub operator: Org,
+    replicas: AtomicUsize,
+    pub root: TempDir,
+}
+
+impl Cluster {
+    /// Its manager has not been started.
+    pub fn prepare() -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let operator = Org::new(root.path(), "manager", &["--validator"]);
+        let manager = Node::new("case-manager", &operator, root.path().join("manager-data"));
+        Self { manager, operator, replicas: AtomicUsize::new(0), root }
+    }
+
+    pub async fn start() -> Self {
+        let mut cluster = Self::prepare();
+        cluster.manager.start().await;
+        cluster
+    }
+
+    /// A running manager, one enrolled organisation, and its client at the manager.
+    pub async fn with_vendor() -> (Self, Org, Client) {
+        let cluster = Self::start().await;
+        let vendor = cluster.enrol("vendor").await;
+        let client = cluster.manager.client(&vendor);
+        (cluster, vendor, client)
+    }
+
+    pub fn admin(&self) -> Client {
+        self.manager.client(&self.operator)
+    }
+
+    /// An enrolled organisation that validates, takes reports, and may send unsigned acts.
+    pub async fn enrol(&self, name: &str) -> Org {
+        self.enrol_with(name, &["--validator", "--allow-unsigned"]).await
+    }
+
+    pub async fn enrol_with(&self, name: &str, flags: &[&str]) -> Org {
+        let org = Org::new(self.root.path(), name, flags);
+        let request = pb::AddActorRequest { manifest_json: org.identity().manifest().to_json(), takes_reports: true };
+        self.admin().manager().add_actor(request).await.unwrap();
+        org
+    }
+
+    /// Enrols many actors that have no files and no nodes.
+    pub async fn enrol_crowd(&self, count: usize) -> Vec<Identity> {
+        let admin = self.admin();
+        let enrol = async |number| {
+            let [master, signing] = [random(), random()].map(SecretKey::from_seed);
+            let actor = format!("https://crowd-{number}.example").parse().unwrap();
+            let manifest = Manifest::issue(actor, &master, 1, &signing, Policy::default()).unwrap();
+            admin
+                .manager()
+                .add_actor(pb::AddActorRequest { manifest_json: manifest.to_json(), takes_reports: false })
+                .await
+                .unwrap();
+            Identity::new(manifest, signing).unwrap()
+        };
+        futures_util::stream::iter(0..count).map(enrol).buffered(32).collect().await
+    }
+
+    /// A replica of `org` that will dial `url`. It has not been started.
+    pub fn replica_via(&self, org: &Org, url: &str) -> Node {
+        let data = self.root.path().join(format!("replica-{}", self.replicas.fetch_add(1, Ordering::Relaxed)));
+        Node::new("case-replica", org, data).with([
+            "--manager",
+            url,
+            "--manager-manifest",
+            &self.operator.manifest_path(),
+        ])
+    }
+
+    /// A running replica whose link is up.
+    pub async fn replica(&self, org: &Org) -> Node {
+        let replica = self.replica_via(org, &self.manager.url).started().await;
+        replica.client(org).linked().await;
+        replica
+    }
+
+    pub async fn counters(&self) -> pb::GetManagerStatusResponse {
+        self.admin().manager().get_manager_status(pb::GetManagerStatusRequest {}).await.unwrap().into_inner()
+    }
+}

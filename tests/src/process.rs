@@ -1,0 +1,229 @@
+//! The real programs, as child processes.
+
+use std::{
+    fs::{self, File},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use caseledger_shared::{chain::ActorId, serve::dial::DialArgs};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::{Client, Org, eventually, until};
+
+/// One of the three programs, as built beside this executable.
+pub fn program(name: &str) -> PathBuf {
+    let own = std::env::current_exe().unwrap();
+    let found = own.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not built; run `cargo test` for the whole workspace"))
+}
+
+/// A command that none of the caller's own settings reach.
+pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CASELEDGER_")) {
+        command.env_remove(name);
+    }
+    command.env("CASELEDGER_CONFIG", "/nonexistent/caseledger.json").stdin(Stdio::null());
+    command
+}
+
+/// Runs the command, which must succeed, and returns its output.
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} failed:\n{out}\n{errors}");
+    out.into_owned()
+}
+
+/// Ten ports in a row that stay this test's across restarts. They lie below those that the system hands out.
+pub struct Port {
+    pub number: u16,
+    _lock: File,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let folder = std::env::temp_dir().join(format!("caseledger-test-ports-{}", rustix::process::getuid().as_raw()));
+        fs::create_dir_all(&folder).unwrap();
+        let take = |number: u16| {
+            let lock = File::create(folder.join(number.to_string())).ok().filter(|lock| lock.try_lock().is_ok())?;
+            (number..number + 10)
+                .all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
+                .then_some(Self { number, _lock: lock })
+        };
+        std::iter::repeat_with(|| 10 * fastrand::u16(2000..3200)).take(10_000).find_map(take).expect("a free port")
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.number).into()
+    }
+}
+
+/// A manager or a replica.
+pub struct Node {
+    /// The program and its flags. A test may change them between starts.
+    pub argv: Vec<String>,
+    pub actor: ActorId,
+    pub data: PathBuf,
+    pub url: String,
+    pub dial: DialArgs,
+    pub port: Port,
+    log: PathBuf,
+    child: Option<Child>,
+}
+
+impl Node {
+    pub fn new(name: &str, org: &Org, data: PathBuf) -> Self {
+        let (port, text) = (Port::reserve(), |path: &Path| path.display().to_string());
+        let argv = [
+            &text(&program(name)),
+            "--data",
+            &text(&data),
+            "--identity",
+            &text(&org.folder),
+            "--listen",
+            &port.address().to_string(),
+            "--log-format",
+            "json",
+        ];
+        Self {
+            argv: argv.map(String::from).into(),
+            actor: org.actor(),
+            url: format!("http://{}", port.address()),
+            dial: DialArgs::default(),
+            log: data.with_extension("log"),
+            data,
+            port,
+            child: None,
+        }
+    }
+
+    pub fn with<S: ToString>(mut self, flags: impl IntoIterator<Item = S>) -> Self {
+        self.argv.extend(flags.into_iter().map(|flag| flag.to_string()));
+        self
+    }
+
+    pub fn spawn(&mut self) {
+        assert!(self.child.is_none(), "the node is running");
+        let log = File::options().create(true).append(true).open(&self.log).unwrap();
+        self.child =
+            Some(command(&self.argv[0]).args(&self.argv[1..]).stdout(Stdio::null()).stderr(log).spawn().unwrap());
+    }
+
+    /// Returns once the node listens.
+    pub async fn start(&mut self) {
+        let before = self.logged("INFO", "is listening");
+        self.spawn();
+        eventually("the node listens", async || {
+            assert!(self.exit_status().is_none(), "the node did not start:\n{}", self.log());
+            self.logged("INFO", "is listening") > before
+        })
+        .await;
+    }
+
+    pub async fn started(mut self) -> Self {
+        self.start().await;
+        self
+    }
+
+    /// Starts a node that must refuse to, and returns what it said.
+    pub async fn refusal_to_start(&mut self) -> String {
+        let before = self.log().len();
+        self.spawn();
+        assert!(!self.exited().await.success());
+        self.log().split_off(before)
+    }
+
+    fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.as_mut().expect("the node was started").try_wait().unwrap()
+    }
+
+    pub async fn exited(&mut self) -> ExitStatus {
+        let status = until("the node exits", async || self.exit_status()).await;
+        self.child = None;
+        status
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.as_ref().expect("the node was started").id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
+    }
+
+    /// SIGTERM, which must end in a clean exit.
+    pub async fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.exited().await.success(), "the node did not stop cleanly:\n{}", self.log());
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            _ = child.kill();
+            _ = child.wait();
+        }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// How many lines at `level` contain `text`.
+    pub fn logged(&self, level: &str, text: &str) -> usize {
+        let is_at_level = |line: &&str| serde_json::from_str::<Value>(line).is_ok_and(|line| line["level"] == level);
+        self.log().lines().filter(|line| line.contains(text)).filter(is_at_level).count()
+    }
+
+    pub async fn logs(&self, level: &str, text: &str) {
+        eventually(&format!("the node logs {text:?} at {level}"), async || self.logged(level, text) > 0).await;
+    }
+
+    /// A line of /proc/PID/status, in KiB.
+    pub fn memory_kib(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+    }
+
+    /// The contents of every file in the data folder.
+    pub fn files(&self) -> Vec<(PathBuf, Vec<u8>)> {
+        let (mut folders, mut files) = (vec![self.data.clone()], Vec::new());
+        while let Some(folder) = folders.pop() {
+            for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path()) {
+                match fs::read(&path) {
+                    Ok(bytes) => files.push((path, bytes)),
+                    Err(_) => folders.push(path),
+                }
+            }
+        }
+        files
+    }
+
+    pub fn first_segment(&self) -> PathBuf {
+        self.data.join("log/00000000.log")
+    }
+
+    /// A client with a fresh token of `org` for this node.
+    pub fn client(&self, org: &Org) -> Client {
+        self.client_with(&org.token(&self.actor))
+    }
+
+    pub fn client_with(&self, token: &str) -> Client {
+        Client::new(self.dial.endpoint(&self.url).unwrap().connect_lazy(), token)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- {}\n{}", self.log.display(), lines[lines.len().saturating_sub(12)..].join("\n"));
+        }
+    }
+}

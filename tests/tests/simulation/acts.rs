@@ -1,0 +1,95 @@
+//! What the organisations do: random acts, many of which are refused.
+
+use std::time::Duration;
+
+use case_manager::core::NewCase;
+use caseledger_shared::{case::Role, chain::CaseId, core::Core, serve::parse_submission};
+use caseledger_tests::{add, note, on};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::world::{ManagerOutput, ORGANISATIONS, World};
+
+impl World {
+    pub fn create_case(&mut self) {
+        let (creator, owner) = (self.random.usize(..ORGANISATIONS), self.random.usize(..ORGANISATIONS));
+        let Some(manager) = self.manager.core.as_mut().filter(|_| self.cases.len() < 4) else { return };
+        let (case, owner) =
+            (CaseId(Uuid::from_u128(self.random.u128(..))), Some(self.organisations[owner].actor().clone()));
+        let new = NewCase { case, name: "simulated".into(), id: None, owner, owner_roles: vec![Role::Vendor] };
+        self.cases.extend(manager.create_case(self.organisations[creator].actor(), new, self.now));
+    }
+
+    /// The actor and the activity of a plausible next act.
+    fn invent(&mut self, case: CaseId) -> Option<(usize, Value)> {
+        let state = &self.manager.core.as_mut()?.base().store.case(case).unwrap()?.state;
+        let (anyone, other) =
+            (self.random.usize(..ORGANISATIONS), self.organisations[self.random.usize(..ORGANISATIONS)].actor());
+        let owner = self.organisations.iter().position(|organisation| organisation.actor() == state.owner())?;
+        let invitations = state.invitations(self.organisations[anyone].actor());
+        let embargo_id = format!("embargo-{}", self.sent.len());
+        let end = (self.now.wall + Duration::from_secs(self.random.u64(5..400))).to_string();
+        let in_force = state.embargo().map_or("none", |embargo| &embargo.id);
+        Some(match self.random.u8(..40) {
+            0..4 => (owner, json!({"type": "Invite", "object": other, "roles": ["vendor"]})),
+            4..14 if !invitations.is_empty() => (
+                anyone,
+                on(if self.random.u8(..5) == 0 { "Reject" } else { "Accept" }, self.random.choice(&invitations)?.id),
+            ),
+            14..17 => (
+                anyone,
+                json!({"type": "Invite", "object": {"type": "EmbargoEvent", "id": embargo_id, "endTime": end}}),
+            ),
+            17..21 => (owner, on("Add", &state.proposals().last()?.id)),
+            21 => (anyone, on("Leave", in_force)),
+            22 => (owner, on("Remove", in_force)),
+            23 => (owner, on("Remove", other.as_str())),
+            24 if anyone != owner || self.random.u8(..4) == 0 => (anyone, on("Leave", &case.to_string())),
+            25 => (owner, json!({"type": "Offer", "object": case.to_string(), "target": other})),
+            26 => (anyone, on("Accept", state.offer()?.0)),
+            27 => (
+                anyone,
+                add(
+                    json!({"type": "ParticipantStatus", "rmState": self.random.choice(["VALID", "ACCEPTED", "INVALID"])}),
+                ),
+            ),
+            28 => (anyone, add(json!({"type": "VulnerabilityReport"}))),
+            _ => (if self.random.bool() { owner } else { anyone }, note("simulated")),
+        })
+    }
+
+    pub fn act(&mut self) {
+        let Some(case) = self.random.choice(&self.cases).copied() else { return };
+        let Some((organisation, mut activity)) = self.invent(case) else { return };
+        activity["id"] = format!("act-{}", self.sent.len()).into();
+        self.sent.push((organisation, case, activity.to_string()));
+        self.send(self.sent.len() - 1);
+    }
+
+    pub fn retry(&mut self) {
+        if !self.sent.is_empty() {
+            let number = self.random.usize(..self.sent.len());
+            self.send(number);
+        }
+    }
+
+    /// Through one of the actor's replicas, or straight to the manager.
+    fn send(&mut self, number: usize) {
+        let ((organisation, case, text), place) = (&self.sent[number], self.random.usize(..self.sites.len()));
+        let (case, actor, site) = (*case, self.organisations[*organisation].actor(), &mut self.sites[place]);
+        let mut act = parse_submission(&case.to_string(), Ok(text.clone()), actor, self.now.wall);
+        if let Some(replica) = site.machine.core.as_mut().filter(|_| site.organisation == *organisation) {
+            let receipts = self.receipts.clone();
+            let keep = move |results: Result<Vec<_>, _>| {
+                receipts.lock().extend(results.into_iter().flatten().flatten().map(|receipt| (case, receipt)))
+            };
+            replica.forward(vec![act], Box::new(keep), self.now);
+        } else if let Some(manager) = &mut self.manager.core {
+            if let (Ok(draft), Ok((_, horizon))) = (&mut act.draft, manager.base().store.visible(case, actor)) {
+                draft.stamp(horizon).unwrap();
+            }
+            let receipts = manager.submit(actor, None, vec![act], self.now).into_iter().flatten().collect();
+            self.manager.hold_back(ManagerOutput::Receipts(case, receipts));
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! One random step: ordinary progress, or a fault.
+
+use std::{collections::VecDeque, time::Duration};
+
+use caseledger_proto::{self as pb, manager_message::Kind as Down};
+use caseledger_shared::{
+    core::Core,
+    protocol::{Statement, ToManager},
+    serve::{link_wire::up_to_wire, wire::entry_to_wire},
+};
+use caseledger_tests::{forge, forged_note, note};
+use fastrand::Rng;
+
+use crate::world::World;
+
+/// Takes messages off the wire, of which a bad network loses, repeats and reorders some.
+fn arrivals<T: Clone>(wire: &mut VecDeque<T>, random: &mut Rng, trouble: u8) -> Vec<T> {
+    let mut arrived = Vec::new();
+    for _ in 0..random.usize(1..8).min(wire.len()) {
+        let anywhere = random.usize(..wire.len());
+        match (random.u8(..100) < trouble).then(|| random.u8(..3)) {
+            Some(0) => drop(wire.pop_front()),
+            Some(1) => arrived.push(wire[anywhere].clone()),
+            Some(_) => arrived.extend(wire.remove(anywhere)),
+            None => arrived.extend(wire.pop_front()),
+        }
+    }
+    arrived
+}
+
+impl World {
+    /// `trouble` is the percentage of messages that the network mistreats.
+    pub fn step(&mut self, trouble: u8) {
+        let place = self.random.usize(..self.sites.len());
+        match self.random.u16(..1000) {
+            0..170 => self.act(),
+            170..185 => self.retry(),
+            185..200 => self.create_case(),
+            200..390 => self.poll(place),
+            390..470 => self.manager.commit(),
+            470..590 => self.sites[place].machine.commit(),
+            590..830 => self.carry(place, trouble),
+            830..840 => self.manager.keep_up(),
+            840..870 => self.sites[place].machine.keep_up(),
+            870..910 => {
+                let duration = Duration::from_millis(1 << self.random.u8(4..14));
+                self.pass_time(duration);
+            }
+            910..955 => {
+                self.boot_manager();
+                self.connect(place);
+            }
+            955..963 => self.disconnect(place),
+            963..967 => self.crash_manager(),
+            967..977 => {
+                self.disconnect(place);
+                self.sites[place].machine.crash(&mut self.random);
+            }
+            977..979 => {
+                self.disconnect(place);
+                self.sites[place].machine.wipe();
+            }
+            979..995 => self.deliver_false_entry(place),
+            _ => self.nag(place),
+        }
+        self.release();
+    }
+
+    fn carry(&mut self, place: usize, trouble: u8) {
+        let Some(link) = &mut self.sites[place].link else { return };
+        let (up, down) =
+            (arrivals(&mut link.up, &mut self.random, trouble), arrivals(&mut link.down, &mut self.random, trouble));
+        up.into_iter().for_each(|message| self.deliver_up(place, message));
+        down.into_iter().for_each(|message| self.deliver_down(place, message));
+    }
+
+    fn deliver_false_entry(&mut self, place: usize) {
+        let machine = &mut self.sites[place].machine;
+        let (Some(case), Some(replica)) = (self.random.choice(&self.cases).copied(), &mut machine.core) else { return };
+        let Some(tail) = replica.tail(case).unwrap().filter(|tail| tail.index >= 0) else { return };
+        let (last, actor) = (
+            entry_to_wire(replica.base().store.entry(case, tail.index).unwrap(), true),
+            machine.identity.actor().as_str(),
+        );
+        let next = forged_note(&last, actor);
+        let entry = match self.random.u8(..6) {
+            0 => pb::CaseLedgerEntry { log_object_id: "altered".into(), ..next },
+            1 => forge(&last, actor, "close_case", note("not what it claims to be")),
+            2 => forged_note(&next, actor),
+            _ => next,
+        };
+        self.deliver_down(place, pb::ManagerMessage { kind: Some(Down::Announce(entry)) });
+    }
+
+    /// A peer that says the same thing again and again, and reads what that draws.
+    fn nag(&mut self, place: usize) {
+        let replays = |world: &Self| world.manager.core.as_ref().map_or(0, |manager| manager.counters().replays);
+        let (Some(case), Some(replica)) =
+            (self.random.choice(&self.cases).copied(), &mut self.sites[place].machine.core)
+        else {
+            return;
+        };
+        let position = replica.base().store.case(case).unwrap().map(|case| case.state.seed.genesis());
+        let before = replays(self);
+        for _ in 0..5 {
+            self.deliver_up(place, up_to_wire(ToManager::Reject(Statement { case, position })));
+            self.poll(place);
+        }
+        assert!(replays(self) <= before + 1, "one position has drawn several replays at once");
+    }
+}

@@ -1,0 +1,92 @@
+//! One simulated node: a production core and store, and what the real shell does around them.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use caseledger_shared::{
+    chain::NodeId,
+    core::{Base, Core},
+    store::{Checkpoint, Disk, Mark, Store, Tuning},
+    trust::Identity,
+};
+use fastrand::Rng;
+
+use crate::disk::{FakeDisk, FakeIndex};
+
+/// Small enough that a short run rolls segments, checkpoints and evicts cases.
+const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
+
+pub struct Machine<C, Output> {
+    pub identity: Identity,
+    pub node: NodeId,
+    pub disk: Arc<FakeDisk>,
+    index: Arc<FakeIndex>,
+    pub core: Option<C>,
+    durable: Mark,
+    checkpoint: Option<Checkpoint>,
+    /// What the core has produced, each with the place up to which the log must be durable first.
+    held_back: VecDeque<(Mark, Output)>,
+}
+
+impl<C: Core, Output> Machine<C, Output> {
+    pub fn new(identity: Identity, node: NodeId) -> Self {
+        let (disk, index, durable, held_back) = Default::default();
+        Self { identity, node, disk, index, core: None, durable, checkpoint: None, held_back }
+    }
+
+    pub fn boot(&mut self, open: impl FnOnce(Base) -> C) {
+        assert!(Store::index_fits(&*self.disk, &*self.index), "the index is ahead of the log");
+        let store = Store::open(self.disk.clone(), self.index.clone(), TUNING).unwrap();
+        self.durable = store.end();
+        self.core = Some(open(Base::open(store, C::SERVICE, self.identity.clone(), self.node).unwrap()));
+    }
+
+    pub fn crash(&mut self, random: &mut Rng) {
+        if let Some(core) = &mut self.core
+            && random.bool()
+            && let Some((batch, _)) = core.base().store.take_batch()
+        {
+            self.disk.0.lock().fails_next_sync = true;
+            _ = batch.commit(&*self.disk);
+        }
+        self.disk.lose_power(random);
+        (self.core, self.checkpoint) = (None, None);
+        self.held_back.clear();
+        if random.u8(..5) == 0 {
+            self.index = Arc::default();
+        }
+    }
+
+    /// Loses the whole data folder.
+    pub fn wipe(&mut self) {
+        *self = Self::new(self.identity.clone(), self.node);
+    }
+
+    pub fn hold_back(&mut self, output: Output) {
+        let core = self.core.as_mut().expect("only a running node has output");
+        self.held_back.push_back((core.base().store.end(), output));
+    }
+
+    pub fn release(&mut self) -> Option<Output> {
+        self.held_back.pop_front_if(|(mark, _)| *mark <= self.durable).map(|(_, output)| output)
+    }
+
+    pub fn commit(&mut self) {
+        let Some(core) = &mut self.core else { return };
+        let store = &mut core.base().store;
+        if let Some((batch, _)) = store.take_batch() {
+            self.checkpoint = store.begin_checkpoint(false).or(self.checkpoint.take());
+            batch.commit(&*self.disk).unwrap();
+            self.durable = batch.end();
+            store.batch_written(batch);
+        }
+    }
+
+    /// What the index's thread does, some time after the commit.
+    pub fn keep_up(&mut self) {
+        let Some(core) = &mut self.core else { return };
+        if let Some(checkpoint) = self.checkpoint.take() {
+            core.base().store.end_checkpoint(Some(checkpoint.write().unwrap()));
+        }
+        self.disk.set_high_water(self.durable).unwrap();
+    }
+}

@@ -1,0 +1,18 @@
+//! The three programs, tested through their sockets, their files and their exits.
+//!
+//! Tests that need a tool or public data which a fresh machine lacks are ignored by default. CI runs them all.
+
+mod access;
+mod cases;
+mod compose;
+mod confidentiality;
+mod convergence;
+mod durability;
+mod embargo;
+mod input;
+mod ledger;
+mod manual;
+mod receiving;
+mod reflection;
+mod statements;
+mod vectors;
