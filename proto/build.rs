@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=caseledger");
-    let files = ["ledger", "manager", "replica"].map(|name| format!("caseledger/v1/{name}.proto"));
+    let files = ["ledger", "manager", "replica", "trust"].map(|name| format!("caseledger/v1/{name}.proto"));
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_source_info(true).include_imports(true).open_files(files)?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), compiler.encode_file_descriptor_set())?;

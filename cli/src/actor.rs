@@ -4,20 +4,21 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use caseledger_proto as pb;
-use caseledger_shared::{
-    serve::{dial::status_error, identity_files::read_manifest},
-    trust::Manifest,
-};
+use caseledger_shared::{serve::identity_files::read_manifest, trust::Manifest};
 
 use crate::{
-    client::{Client, ServerArgs},
-    output::say,
+    client::{Client, ServerArgs, all_pages},
+    node::only_at,
+    output::{json, say, table},
 };
 
-/// Enrol actors with the manager, as its operator
+/// Enrol and list actors, as the manager's operator
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Enrol an actor, and print what it needs to connect
+    #[command(
+        after_help = "Example:\n  caseledger actor add vendor/manifest.json --server https://manager.example:50051 --identity manager"
+    )]
     Add {
         /// The actor's manifest.json
         manifest: PathBuf,
@@ -27,14 +28,26 @@ pub enum Command {
         #[command(flatten)]
         server: ServerArgs,
     },
+    /// List the enrolled actors
+    List(ServerArgs),
 }
 
 pub async fn run(command: Command) -> Result<()> {
-    let Command::Add { manifest, takes_reports, server } = command;
-    let manifest = read_manifest(&manifest)?;
+    match command {
+        Command::Add { manifest, takes_reports, server } => {
+            add(&Client::connect(&server).await?, &read_manifest(&manifest)?, takes_reports).await
+        }
+        Command::List(server) => list(&Client::connect(&server).await?).await,
+    }
+}
+
+async fn add(client: &Client, manifest: &Manifest, takes_reports: bool) -> Result<()> {
     let request = pb::AddActorRequest { manifest_json: manifest.to_json(), takes_reports };
-    let added = Client::connect(&server).await?.manager().add_actor(request).await.map_err(status_error)?.into_inner();
-    let (manager, url) = (Manifest::parse(&added.manager_manifest_json)?, server.server);
+    let added = client.manager().add_actor(request).await.map_err(only_at("manager"))?.into_inner();
+    if client.wants_json {
+        return json(&added);
+    }
+    let manager = Manifest::parse(&added.manager_manifest_json)?;
     Ok(say!(
         "Enrolled {} with the master key {}.
 
@@ -42,7 +55,7 @@ To run a replica, it saves this line as manager.json:
 
 {}
 
-  case-replica --data DATA --identity IDENTITY --manager {url} --manager-manifest manager.json
+  case-replica --data DATA --identity IDENTITY --manager {} --manager-manifest manager.json
 
 To call the manager directly, it makes a token:
 
@@ -50,6 +63,38 @@ To call the manager directly, it makes a token:
         manifest.actor,
         manifest.master_key,
         manager.to_json(),
+        client.url,
         manager.actor
+    )?)
+}
+
+async fn list(client: &Client) -> Result<()> {
+    let fetch = async |page_token| {
+        Ok(client
+            .manager()
+            .list_actors(pb::ListActorsRequest { page_token })
+            .await
+            .map_err(only_at("manager"))?
+            .into_inner())
+    };
+    let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
+    if client.wants_json {
+        return json(&all);
+    }
+    let row = |actor: &pb::Actor| {
+        let (manifest, yes) =
+            (Manifest::parse(&actor.manifest_json)?, |is: bool| if is { "yes" } else { "no" }.to_owned());
+        let sequence = if actor.revoked { "revoked".into() } else { manifest.sequence.to_string() };
+        Ok([
+            actor.actor.clone(),
+            manifest.master_key.to_string(),
+            sequence,
+            yes(manifest.validates),
+            yes(actor.takes_reports),
+        ])
+    };
+    Ok(table(
+        ["ACTOR", "MASTER KEY", "SEQUENCE", "VALIDATES", "TAKES REPORTS"],
+        all.actors.iter().map(row).collect::<Result<Vec<_>>>()?,
     )?)
 }

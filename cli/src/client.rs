@@ -1,63 +1,142 @@
-//! The command's connection to a node.
+//! The command's connection to a node: finding a case, and stamping, signing and retrying an act.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use caseledger_proto::{case_manager_client::CaseManagerClient, ledger_client::LedgerClient};
+use anyhow::{Result, bail, ensure};
+use caseledger_proto::{
+    self as pb, case_manager_client::CaseManagerClient, ledger_client::LedgerClient, replica_client::ReplicaClient,
+    submit_request::Body, trust_client::TrustClient,
+};
 use caseledger_shared::{
-    chain::ActorId,
+    case::Draft,
+    chain::{ActorId, Position},
+    refusal,
+    refusal::{Reason, Refusal, plain, quote},
     serve::{
         MESSAGE_BYTES_MAX,
-        dial::{Authorized, DialArgs, authorized, connect_proven},
+        dial::{Authorized, authorized, connect_proven, redial_waits},
         identity_files::read_identity,
-        process::now,
+        process::{now, random_uuid},
+        wire::optional_position,
     },
-    trust::TokenTerms,
+    trust::{Identity, Manifest, TokenTerms},
 };
+use tonic::{Code, Response, Status, transport::Channel};
 
-use crate::output::say;
+pub use crate::context::{Context, ServerArgs};
+use crate::output::{json, say, short_id};
 
+/// `log --follow` makes a new one when it ends.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
+/// How long a write is retried while the node, or its manager, is away.
+const RETRY_FOR: Duration = Duration::from_secs(10);
 
-#[derive(Clone, clap::Args)]
-pub struct ServerArgs {
-    /// The node's URL
-    #[arg(long, env = "CASELEDGER_SERVER", value_name = "URL", default_value = "http://127.0.0.1:50051")]
-    pub server: String,
-    /// The folder with your signing.key and manifest.json
-    #[arg(long, env = "CASELEDGER_IDENTITY", value_name = "DIR")]
-    pub identity: PathBuf,
-    /// The node's actor, if it is not your own
-    #[arg(long, env = "CASELEDGER_AUDIENCE", value_name = "URI")]
-    pub audience: Option<ActorId>,
-    #[command(flatten)]
-    pub dial: DialArgs,
+/// The first of the context's servers that answers, with its URL and the manifest that it has proved.
+pub async fn reach(context: &Context) -> Result<(Channel, String, Manifest)> {
+    let mut failures = Vec::new();
+    for url in &context.servers {
+        match connect_proven(&context.dial().endpoint(url)?).await {
+            Ok((channel, shown)) => return Ok((channel, url.clone(), shown)),
+            Err(failure) => failures.push(format!("{failure:#}")),
+        }
+    }
+    Err(Status::unavailable(failures.join("; ")).into())
 }
 
+/// Whether the same call may succeed a little later.
+pub fn is_passing(status: &Status) -> bool {
+    Refusal::of_status(status).map_or(
+        matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal),
+        |refusal| {
+            matches!(status.code(), Code::Unavailable | Code::ResourceExhausted)
+                || refusal.reason == Reason::TokenExpired
+        },
+    )
+}
+
+/// Every page of a list, as one message. Merging protobuf messages joins their lists.
+pub async fn all_pages<T: prost::Message + Default>(
+    fetch: impl AsyncFn(String) -> Result<T>,
+    token: fn(&mut T) -> &mut String,
+) -> Result<T> {
+    let mut all = fetch(String::new()).await?;
+    while !token(&mut all).is_empty() {
+        let page = fetch(std::mem::take(token(&mut all))).await?;
+        all.merge(&page.encode_to_vec()[..])?;
+    }
+    Ok(all)
+}
+
+/// A case to act in, and the last entry of it that the caller has seen.
+pub struct Target {
+    pub id: String,
+    pub seen: Option<Position>,
+}
+
+impl TryFrom<&pb::Case> for Target {
+    type Error = Refusal;
+
+    fn try_from(case: &pb::Case) -> Result<Self, Refusal> {
+        Ok(Self { id: case_id(case).into(), seen: optional_position(case.ledger_position.clone())? })
+    }
+}
+
+pub fn case_id(case: &pb::Case) -> &str {
+    case.seed.as_ref().map_or("", |seed| &seed.case_id)
+}
+
+#[derive(Clone)]
 pub struct Client {
+    context: Context,
     channel: Authorized,
+    identity: Identity,
+    pub url: String,
+    pub wants_json: bool,
 }
 
 impl Client {
     pub async fn connect(args: &ServerArgs) -> Result<Self> {
-        let identity = read_identity(&args.identity)?;
-        let audience = args.audience.clone().unwrap_or_else(|| identity.actor().clone());
-        let (channel, shown) = connect_proven(&args.dial.endpoint(&args.server)?).await?;
+        Ok(Self { wants_json: args.json, ..Self::connect_to(args.resolve()?).await? })
+    }
+
+    pub async fn connect_to(context: Context) -> Result<Self> {
+        ensure!(
+            !context.identity.as_os_str().is_empty(),
+            "give --identity, or set up a context with `caseledger context add` or `caseledger dev`"
+        );
+        let identity = read_identity(&context.identity)?;
+        let audience = context.audience.clone().unwrap_or_else(|| identity.actor().clone());
+        let (channel, url, shown) = reach(&context).await?;
         // A token is never made for an audience that a server claims: it could pass the token on.
         ensure!(
             shown.actor == audience,
-            "{} is a node of {}, not of {audience}; if that is the one you mean, say so with --audience",
-            args.server,
+            "{url} is a node of {}, not of {audience}; if that is the one you mean, say so with --audience",
             shown.actor
         );
         ensure!(
             audience != *identity.actor() || shown.master_key == identity.manifest().master_key,
-            "{} claims to be a node of {audience}, but cannot prove your master's key",
-            args.server
+            "{url} claims to be a node of {audience}, but cannot prove your master's key"
         );
+        if identity.manifest().sequence > 1 {
+            // The node may not have heard of the rotation. If this fails, the token's refusal will say so.
+            _ = TrustClient::new(channel.clone())
+                .submit_manifest(pb::SubmitManifestRequest { manifest_json: identity.manifest().to_json() })
+                .await;
+        }
         let token = identity
             .token(&TokenTerms { audience: &[audience], lifetime: TOKEN_LIFETIME, read_only: false }, now().wall);
-        Ok(Self { channel: authorized(channel, &token)? })
+        Ok(Self { context, channel: authorized(channel, &token)?, identity, url, wants_json: false })
+    }
+
+    /// Connects afresh, to the next server if there are several.
+    pub async fn reconnect(&mut self) -> Result<()> {
+        self.context.servers.rotate_left(1);
+        *self = Self { wants_json: self.wants_json, ..Self::connect_to(self.context.clone()).await? };
+        Ok(())
+    }
+
+    pub fn actor(&self) -> &ActorId {
+        self.identity.actor()
     }
 
     pub fn ledger(&self) -> LedgerClient<Authorized> {
@@ -67,19 +146,92 @@ impl Client {
     pub fn manager(&self) -> CaseManagerClient<Authorized> {
         CaseManagerClient::new(self.channel.clone())
     }
+
+    pub fn replica(&self) -> ReplicaClient<Authorized> {
+        ReplicaClient::new(self.channel.clone())
+    }
+
+    pub fn trust(&self) -> TrustClient<Authorized> {
+        TrustClient::new(self.channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX)
+    }
+
+    /// Makes a call that is safe to repeat, again and again while the failure may pass.
+    pub async fn retrying<T>(&mut self, call: impl AsyncFn(&Self) -> Result<Response<T>, Status>) -> Result<T> {
+        let (began, mut waits) = (Instant::now(), redial_waits());
+        loop {
+            match call(self).await {
+                Err(status) if is_passing(&status) && began.elapsed() < RETRY_FOR => {
+                    tokio::time::sleep(waits.next().unwrap_or_default()).await;
+                    _ = self.reconnect().await;
+                }
+                answer => return Ok(answer?.into_inner()),
+            }
+        }
+    }
+
+    /// The one case that has this id, start of an id, or name.
+    pub async fn case(&self, name: &str) -> Result<pb::Case> {
+        let request = pb::ListCasesRequest { query: name.into(), ..Default::default() };
+        let mut cases = self.ledger().list_cases(request).await?.into_inner().cases;
+        if cases.len() > 1 {
+            let lines: String =
+                cases.iter().map(|case| format!("\n  {}  {}", case_id(case), plain(&case.name))).collect();
+            bail!("{} matches several cases; name one by its id:{lines}", quote(name));
+        }
+        Ok(cases.pop().ok_or_else(|| {
+            refusal!(CaseNotFound, "no case here has the id or the name {}; see `caseledger case list`", quote(name))
+        })?)
+    }
+
+    /// Like [`Client::case`], for a case that the caller may not be able to see yet.
+    pub async fn target(&self, case_id: &str) -> Result<Target> {
+        match self.ledger().get_case(pb::GetCaseRequest { case_id: case_id.into(), min_position: None }).await {
+            Err(status) if status.code() == Code::NotFound => Ok(Target { id: case_id.into(), seen: None }),
+            case => Ok(Target::try_from(&case?.into_inner().case.unwrap_or_default())?),
+        }
+    }
+
+    /// Completes, stamps and signs the activity. Its id then makes it safe to send again.
+    pub fn prepare(&self, case: &Target, activity: &str) -> Result<pb::SubmitRequest> {
+        let mut draft = Draft::parse(case.id.parse()?, activity, self.actor(), now().wall, random_uuid)?;
+        if let Some(seen) = case.seen.filter(|_| draft.takes_stamp()) {
+            draft.stamp(seen)?;
+        }
+        draft.sign(self.identity.key());
+        Ok(pb::SubmitRequest {
+            case_id: case.id.clone(),
+            body: Some(Body::ActivityJson(draft.activity.into_string())),
+            exact: true,
+        })
+    }
+
+    /// Submits the activity, and says what was `done`.
+    pub async fn act(&mut self, case: &Target, activity: &impl ToString, done: &str) -> Result<()> {
+        let request = self.prepare(case, &activity.to_string())?;
+        let receipt = self.retrying(async |client| client.ledger().submit(request.clone()).await).await?;
+        if self.wants_json {
+            return json(&pb::SubmitResponse { missed: Vec::new(), ..receipt });
+        }
+        let entry =
+            receipt.ledger_position.map_or(String::new(), |position| format!("entry {} of ", position.log_index()));
+        Ok(say!("{} ({entry}{}).", plain(done), short_id(&case.id))?)
+    }
 }
 
-/// Exit 0 if a node is serving
+/// The arguments of every command about one case.
 #[derive(clap::Args)]
-pub struct HealthArgs {
-    /// The node's URL
-    #[arg(long, env = "CASELEDGER_SERVER", value_name = "URL", default_value = "http://127.0.0.1:50051")]
-    server: String,
+pub struct CaseArgs {
+    /// The case: its name, its id, or a unique start of its id
+    pub case: String,
     #[command(flatten)]
-    dial: DialArgs,
+    pub server: ServerArgs,
 }
 
-pub async fn health(args: HealthArgs) -> Result<()> {
-    let (_, shown) = connect_proven(&args.dial.endpoint(&args.server)?).await?;
-    Ok(say!("{} is serving, as a node of {}", args.server, shown.actor)?)
+impl CaseArgs {
+    pub async fn open(&self) -> Result<(Client, pb::Case, Target)> {
+        let client = Client::connect(&self.server).await?;
+        let case = client.case(&self.case).await?;
+        let target = Target::try_from(&case)?;
+        Ok((client, case, target))
+    }
 }

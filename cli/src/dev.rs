@@ -22,8 +22,8 @@ use caseledger_shared::{
 use tokio::task::JoinSet;
 
 use crate::{
-    client::{Client, ServerArgs},
-    demo, identity,
+    client::Client,
+    context, demo, identity,
     output::{say, shell_word},
 };
 
@@ -80,22 +80,44 @@ impl Site {
 
     fn node_args(&self, log: &LogArgs) -> NodeArgs {
         let (data, identity) = (self.data.clone(), self.identity.clone());
-        NodeArgs { data, identity, tls_cert: None, tls_key: None, dial: DialArgs::default(), log: log.clone() }
+        NodeArgs {
+            data,
+            identity,
+            tls_cert: None,
+            tls_key: None,
+            revocation: Vec::new(),
+            dial: DialArgs::default(),
+            log: log.clone(),
+        }
     }
 
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
 
-    pub async fn client(&self) -> Result<Client> {
-        Client::connect(&ServerArgs {
-            server: self.url(),
-            identity: self.identity.clone(),
-            audience: None,
-            dial: DialArgs::default(),
-        })
-        .await
+    fn context(&self) -> context::Context {
+        context::Context { servers: vec![self.url()], identity: self.identity.clone(), ..Default::default() }
     }
+
+    pub async fn client(&self) -> Result<Client> {
+        Client::connect_to(self.context()).await
+    }
+}
+
+/// Saves a context for each organisation, and returns their names. It takes over from no context but one of its own.
+fn save_contexts(manager: &Site, replicas: &[Site]) -> Result<Vec<String>> {
+    let (mut saved, mut names) = (context::Contexts::load()?, Vec::new());
+    for site in replicas.iter().chain([manager]) {
+        let name = format!("dev-{}", site.name);
+        if !names.contains(&name) {
+            saved.contexts.insert(name.clone(), site.context());
+            names.push(name);
+        }
+    }
+    if saved.current.as_ref().is_none_or(|current| current.starts_with("dev-")) {
+        saved.current = names.first().cloned();
+    }
+    saved.save().map(|()| names)
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -134,6 +156,8 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
             listen: site.address,
             manager: vec![manager.url()],
             manager_manifest: manager.identity.join(MANIFEST),
+            peer: Vec::new(),
+            pin: Vec::new(),
             link_ttl: Duration::from_secs(3600),
         };
         nodes.spawn(case_replica::start(replica_args, stop.clone())?);
@@ -142,6 +166,12 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
     say!("\ncaseledger is running, with its keys and data in {}. Ctrl-C stops it.\n", args.dir.display())?;
     for (kind, site) in std::iter::once(("manager", &manager)).chain(replicas.iter().map(|site| ("replica", site))) {
         say!("  {kind}  {}  {}", site.address, actor_of(site.name))?;
+    }
+    match save_contexts(&manager, &replicas) {
+        Ok(names) => {
+            say!("\nTry `caseledger case list --context {}`. The contexts are {}.", names[0], names.join(", "))?
+        }
+        Err(error) => eprintln!("caseledger: no contexts were saved: {error:#}"),
     }
     say!("\nPaste these into another terminal:\n")?;
     let program = std::env::current_exe()?;

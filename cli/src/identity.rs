@@ -6,16 +6,23 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use caseledger_proto::{self as pb, trust_client::TrustClient};
 use caseledger_shared::{
     chain::ActorId,
     serve::{
-        identity_files::{MANIFEST, SIGNING_KEY, read_identity, read_key, write_identity, write_key},
+        identity_files::{
+            MANIFEST, REVOCATION, SIGNING_KEY, read_identity, read_key, read_manifest, write_identity, write_key,
+            write_manifest,
+        },
         process::{now, parse_duration, random},
     },
     trust::{Identity, Manifest, Policy, SecretKey, TokenTerms},
 };
 
-use crate::output::say;
+use crate::{
+    client::{Client, ServerArgs, all_pages, reach},
+    output::{Confirmation, json, say, table},
+};
 
 /// Make and manage an actor's keys
 #[derive(clap::Subcommand)]
@@ -34,6 +41,27 @@ pub enum Command {
         #[command(flatten)]
         files: Files,
     },
+    /// Replace the signing key. Running nodes take up the new one by themselves, and tell their peers
+    Rotate(Files),
+    /// Revoke the master key for good, and write DIR/revocation.json
+    Revoke {
+        #[command(flatten)]
+        files: Files,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+    /// Bring a manifest or a revocation to a node. It needs no identity
+    #[command(
+        after_help = "Example:\n  caseledger identity publish vendor/revocation.json --server https://manager.example:50051"
+    )]
+    Publish {
+        /// The manifest.json or revocation.json
+        file: PathBuf,
+        #[command(flatten)]
+        server: ServerArgs,
+    },
+    /// List the manifests that a node retains
+    List(ServerArgs),
 }
 
 #[derive(clap::Args)]
@@ -46,7 +74,7 @@ pub struct Files {
     master_key: PathBuf,
 }
 
-pub fn run(command: Command) -> Result<()> {
+pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::New { actor, validator, allow_unsigned, files } => {
             let identity =
@@ -55,7 +83,72 @@ pub fn run(command: Command) -> Result<()> {
             say!("Give {} to the manager's operator.", files.dir.join(MANIFEST).display())?;
             Ok(say!("Keep {} offline: only a rotation or a revocation needs it.", files.master_key.display())?)
         }
+        Command::Rotate(files) => {
+            let ((old, master), signing) = (files.open()?, SecretKey::from_seed(random()));
+            let manifest =
+                Manifest::issue(old.actor.clone(), &master, old.sequence.saturating_add(1), &signing, old.policy())?;
+            write_identity(&files.dir, &Identity::new(manifest.clone(), signing)?)?;
+            Ok(say!(
+                "{} is at sequence {}. Tokens that the old key made no longer work once a node has the new manifest.",
+                old.actor,
+                manifest.sequence
+            )?)
+        }
+        Command::Revoke { files, confirmation } => {
+            let ((old, master), path) = (files.open()?, files.dir.join(REVOCATION));
+            confirmation.ask(&format!(
+                "Revoke the master key of {}? Once a node has the revocation, it cannot be undone.",
+                old.actor
+            ))?;
+            write_manifest(&path, &Manifest::revocation(old.actor.clone(), &master)?)?;
+            Ok(say!(
+                "Wrote {0}. It takes effect with `caseledger identity publish {0}`, or a node's --revocation.",
+                path.display()
+            )?)
+        }
+        Command::Publish { file, server } => {
+            let (manifest, (channel, url, _)) = (read_manifest(&file)?, reach(&server.resolve()?).await?);
+            let answer = TrustClient::new(channel)
+                .submit_manifest(pb::SubmitManifestRequest { manifest_json: manifest.to_json() })
+                .await?;
+            ensure!(
+                answer.get_ref().newer_manifest_json.is_empty(),
+                "{url} has a newer manifest of {}, or its revocation",
+                manifest.actor
+            );
+            Ok(say!("{url} has taken it, if it lists this master key of {}.", manifest.actor)?)
+        }
+        Command::List(server) => list(&Client::connect(&server).await?).await,
     }
+}
+
+impl Files {
+    /// The present manifest, and the master key that it names.
+    fn open(&self) -> Result<(Manifest, SecretKey)> {
+        let (manifest, master) = (read_manifest(&self.dir.join(MANIFEST))?, read_key(&self.master_key)?);
+        ensure!(
+            manifest.master_key == master.public(),
+            "{} is not the master key of {}",
+            self.master_key.display(),
+            manifest.actor
+        );
+        Ok((manifest, master))
+    }
+}
+
+async fn list(client: &Client) -> Result<()> {
+    let fetch = async |page_token| {
+        Ok(client.trust().list_manifests(pb::ListManifestsRequest { page_token }).await?.into_inner())
+    };
+    let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
+    if client.wants_json {
+        return json(&all);
+    }
+    let rows = all.manifests.into_iter().map(|each| {
+        let sequence = if each.revoked { "revoked".into() } else { each.sequence.to_string() };
+        [each.actor, each.master_key, sequence, if each.listed { "yes" } else { "no" }.into()]
+    });
+    Ok(table(["ACTOR", "MASTER KEY", "SEQUENCE", "LISTED"], rows)?)
 }
 
 /// Uses the master key in `master_file`, or makes one there.

@@ -1,10 +1,10 @@
-//! The messages on a replica's link, as the cores see them.
+//! The messages on a replica's link and on a gossip connection, as the cores see them.
 
 use crate::{
     case::{Draft, Received},
     chain::{CaseId, NodeId, Position, Seed, Standing},
     refusal::{Refusal, Result},
-    trust::SecretKey,
+    trust::{SecretKey, UncheckedManifest, UncheckedValidation},
 };
 
 /// Keeps one batch from holding a node's lock for long, and its results inside one message.
@@ -94,3 +94,13 @@ pub enum ToReplica<Entries = Announced> {
 
 /// An entry whose hash recomputes, or the case and the fault of one that does not.
 pub type Announced = Result<Box<Received>, (CaseId, Refusal)>;
+
+#[derive(Clone, Debug)]
+pub enum Gossip {
+    /// Paired with its manifest, or naked.
+    Validation(Box<(UncheckedValidation, Option<UncheckedManifest>)>),
+    /// One is a singleton, and more are a batch.
+    Manifests(Vec<UncheckedManifest>),
+    /// Asks again for the validations of a case, which came before its entries.
+    Want(CaseId),
+}

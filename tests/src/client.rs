@@ -2,7 +2,7 @@
 
 use caseledger_proto::{
     self as pb, case_manager_client::CaseManagerClient, deliver_request::Item, ledger_client::LedgerClient,
-    replica_client::ReplicaClient, submit_request::Body, submit_result::Outcome,
+    replica_client::ReplicaClient, submit_request::Body, submit_result::Outcome, trust_client::TrustClient,
 };
 use caseledger_shared::{
     chain::Position,
@@ -61,6 +61,38 @@ impl Client {
 
     pub fn replica(&self) -> ReplicaClient<Authorized> {
         ReplicaClient::new(self.channel.clone())
+    }
+
+    pub fn trust(&self) -> TrustClient<Authorized> {
+        TrustClient::new(self.channel.clone())
+    }
+
+    pub async fn validations(&self, case: &str) -> pb::GetValidationsResponse {
+        self.trust().get_validations(pb::GetValidationsRequest { case_id: case.into() }).await.unwrap().into_inner()
+    }
+
+    /// Waits until the node shows `tail` as the validated position.
+    pub async fn validated(&self, case: &str, tail: Position) {
+        let is_there =
+            async || self.try_case(case).await.is_ok_and(|case| case.validated_position == Some(tail.into()));
+        eventually(&format!("entry {} is validated", tail.index), is_there).await;
+    }
+
+    /// Waits until the node holds the manager's signature on `tail`.
+    pub async fn manager_signed(&self, case: &str, tail: Position) {
+        let is_there =
+            async || self.try_case(case).await.is_ok_and(|case| case.manager_signed_position == Some(tail.into()));
+        eventually(&format!("the manager has signed entry {}", tail.index), is_there).await;
+    }
+
+    /// The sequence of the master's manifest that the node retains.
+    pub async fn retained(&self, master: &impl ToString) -> Option<u32> {
+        let manifests =
+            self.trust().list_manifests(pb::ListManifestsRequest::default()).await.ok()?.into_inner().manifests;
+        manifests
+            .into_iter()
+            .find(|manifest| manifest.master_key == master.to_string())
+            .map(|manifest| manifest.sequence)
     }
 
     pub async fn try_create(&self, request: pb::CreateCaseRequest) -> Result<String, Status> {
@@ -175,7 +207,7 @@ impl Client {
             .await
             .invitations
             .into_iter()
-            .rfind(|invitation| invitation.kind() == kind)
+            .find(|invitation| invitation.kind() == kind)
             .expect("an invitation")
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    process::Command,
     sync::atomic::{AtomicUsize, Ordering},
     time::Duration,
 };
@@ -10,10 +11,10 @@ use caseledger_proto as pb;
 use caseledger_shared::{
     chain::ActorId,
     serve::{
-        identity_files::{MANIFEST, read_identity},
+        identity_files::{MANIFEST, REVOCATION, read_identity},
         process::{now, random},
     },
-    trust::{Identity, Manifest, Policy, SecretKey, TokenTerms},
+    trust::{Identity, Manifest, Policy, PublicKey, SecretKey, TokenTerms},
 };
 use futures_util::StreamExt;
 use tempfile::TempDir;
@@ -47,6 +48,26 @@ impl Org {
                 .arg("--master-key")
                 .arg(&self.master_key),
         )
+    }
+
+    /// Runs `caseledger identity revoke`, and returns the file.
+    pub fn revoke(&self) -> String {
+        self.run(&["revoke", "--yes"]);
+        self.folder.join(REVOCATION).display().to_string()
+    }
+
+    /// `caseledger` with these arguments, as this organisation at `node`.
+    pub fn cli(&self, node: &Node, words: &[&str]) -> Command {
+        let mut cli = command(program("caseledger"));
+        cli.args(words)
+            .env("CASELEDGER_SERVER", &node.url)
+            .env("CASELEDGER_IDENTITY", &self.folder)
+            .env("CASELEDGER_AUDIENCE", node.actor.as_str());
+        cli
+    }
+
+    pub fn master(&self) -> PublicKey {
+        self.identity().manifest().master_key
     }
 
     pub fn identity(&self) -> Identity {
@@ -120,8 +141,8 @@ impl Cluster {
         org
     }
 
-    /// Enrols many actors that have no files and no nodes.
-    pub async fn enrol_crowd(&self, count: usize) -> Vec<Identity> {
+    /// Enrols many actors that have no files and no nodes, and returns each with its master key.
+    pub async fn enrol_crowd(&self, count: usize) -> Vec<(Identity, SecretKey)> {
         let admin = self.admin();
         let enrol = async |number| {
             let [master, signing] = [random(), random()].map(SecretKey::from_seed);
@@ -132,7 +153,7 @@ impl Cluster {
                 .add_actor(pb::AddActorRequest { manifest_json: manifest.to_json(), takes_reports: false })
                 .await
                 .unwrap();
-            Identity::new(manifest, signing).unwrap()
+            (Identity::new(manifest, signing).unwrap(), master)
         };
         futures_util::stream::iter(0..count).map(enrol).buffered(32).collect().await
     }

@@ -38,6 +38,13 @@ pub fn succeed(command: &mut Command) -> String {
     out.into_owned()
 }
 
+/// Runs the command, which must fail, and returns its exit code and what it said.
+pub fn fail(command: &mut Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    assert!(!output.status.success(), "{command:?} succeeded:\n{}", String::from_utf8_lossy(&output.stdout));
+    (output.status.code().expect("an exit code"), String::from_utf8_lossy(&output.stderr).into_owned())
+}
+
 /// Ten ports in a row that stay this test's across restarts. They lie below those that the system hands out.
 pub struct Port {
     pub number: u16,

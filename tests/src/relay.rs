@@ -44,6 +44,10 @@ impl<T: Clone> Tap<T> {
         self.crossed.lock().clone()
     }
 
+    pub fn is_open(&self) -> bool {
+        self.injector.lock().as_ref().is_some_and(|injector| !injector.is_closed())
+    }
+
     /// Adds a message to the newest stream.
     pub fn inject(&self, message: T) {
         self.injector.lock().as_ref().expect("a stream is open").send(message).ok().expect("the stream is open");
@@ -67,6 +71,8 @@ pub struct Relay {
     pub url: String,
     pub sync_up: Arc<Tap<pb::SyncRequest>>,
     pub sync_down: Arc<Tap<pb::SyncResponse>>,
+    pub gossip_up: Arc<Tap<pb::GossipBatch>>,
+    pub gossip_down: Arc<Tap<pb::GossipBatch>>,
     server: JoinHandle<()>,
     _port: Port,
 }
@@ -75,12 +81,14 @@ impl Relay {
     pub fn start(upstream: &str) -> Self {
         let (port, upstream) = (Port::reserve(), Endpoint::from_shared(upstream.to_owned()).unwrap().connect_lazy());
         let (sync_up, sync_down) = (Arc::<Tap<_>>::default(), Arc::<Tap<_>>::default());
-        let sync = (sync_up.clone(), sync_down.clone());
+        let (gossip_up, gossip_down) = (Arc::<Tap<_>>::default(), Arc::<Tap<_>>::default());
+        let (sync, gossip) = ((sync_up.clone(), sync_down.clone()), (gossip_up.clone(), gossip_down.clone()));
         let route = service_fn(move |request: http::Request<Body>| {
-            let (upstream, sync) = (upstream.clone(), sync.clone());
+            let (upstream, sync, gossip) = (upstream.clone(), sync.clone(), gossip.clone());
             async move {
                 Ok::<_, Infallible>(match request.uri().path() {
                     "/caseledger.v1.CaseManager/Sync" => tapped(upstream, request, sync).await,
+                    "/caseledger.v1.Trust/Gossip" => tapped(upstream, request, gossip).await,
                     _ => upstream
                         .oneshot(request)
                         .await
@@ -90,7 +98,15 @@ impl Relay {
         });
         let incoming = TcpIncoming::bind(port.address()).unwrap().with_nodelay(Some(true));
         let server = tokio::spawn(async { Server::builder().serve_with_incoming(route, incoming).await.unwrap() });
-        Self { url: format!("http://{}", port.address()), sync_up, sync_down, server, _port: port }
+        Self {
+            url: format!("http://{}", port.address()),
+            sync_up,
+            sync_down,
+            gossip_up,
+            gossip_down,
+            server,
+            _port: port,
+        }
     }
 
     /// What the replica has said, in order.
@@ -110,8 +126,9 @@ impl Relay {
         });
     }
 
-    /// From now on, lets only those of the manager's messages through that `keep` says to.
+    /// From now on, lets only those of the manager's messages through that `keep` says to, and none of its gossip.
     pub fn let_through(&self, mut keep: impl FnMut(&pb::manager_message::Kind) -> bool + Send + 'static) {
+        self.gossip_down.filter(|batch| batch.messages.clear());
         self.sync_down
             .filter(move |response| response.messages.retain(|message| message.kind.as_ref().is_some_and(&mut keep)));
     }

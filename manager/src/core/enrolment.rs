@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, ops::Bound};
 
 use caseledger_shared::{
     chain::{ActorId, Now},
-    core::Base,
+    core::{Base, Core},
     refusal::Result,
     require,
-    trust::{Admission, Grant, Manifest},
+    trust::{Grant, Manifest},
 };
 use serde::{Deserialize, Serialize};
 
@@ -44,9 +44,8 @@ impl Manager {
     /// Enrols the actor. If it is enrolled already and no `enrolment` is given, its terms stay as they are.
     pub fn enrol(&mut self, manifest: &Manifest, enrolment: Option<Enrolment>, now: Now) -> Result<()> {
         let (actor, wallet) = (&manifest.actor, self.base.wallet());
-        let held = wallet.of_actor(actor).cloned();
         require!(
-            wallet.is_listed(&manifest.master_key) || held.as_ref().is_none_or(Manifest::is_revocation),
+            wallet.is_listed(&manifest.master_key) || wallet.of_actor(actor).is_none_or(Manifest::is_revocation),
             KeyInUse,
             "{actor} is enrolled with another master key; submit that key's revocation first"
         );
@@ -57,26 +56,7 @@ impl Manager {
             self.enrolled.insert(actor.clone(), enrolment);
             self.base.store.put(format!("{ACTORS}{actor}"), &enrolment);
         }
-        self.follow_up_master(actor, held, now)
-    }
-
-    /// Takes a manifest or a revocation that someone has brought.
-    pub fn admit_manifest(&mut self, manifest: &Manifest, now: Now) -> Result<Admission> {
-        let held = self.base.wallet().of_actor(&manifest.actor).cloned();
-        let admission = self.base.admit(manifest)?;
-        self.follow_up_master(&manifest.actor, held, now).map(|()| admission)
-    }
-
-    /// A rotation reaches a case with the actor's next act in it. A revocation, or a new master, reaches every case at
-    /// once and in the same batch, since who may read them depends on it.
-    fn follow_up_master(&mut self, actor: &ActorId, before: Option<Manifest>, now: Now) -> Result<()> {
-        let standing = |manifest: &Manifest| (manifest.master_key, manifest.is_revocation());
-        if before.is_some() && before.as_ref().map(standing) != self.base.wallet().of_actor(actor).map(standing) {
-            for (_, case) in self.base.store.cases_of(actor, "", usize::MAX)? {
-                self.update_key(case, actor, now)?;
-            }
-        }
-        Ok(())
+        self.follow_up_keys(now)
     }
 
     pub(super) fn enrolled_manifest(&self, actor: &ActorId) -> Option<&Manifest> {

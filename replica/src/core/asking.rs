@@ -181,6 +181,9 @@ impl Replica {
             if let Some(case) = self.agenda.reads.pop_first() {
                 messages.push(ToManager::Read(Statement { case, position: self.tail(case)? }));
             } else if let Some(case) = self.agenda.rejects.pop_first() {
+                if self.base.is_forked(case) {
+                    continue;
+                }
                 self.counters.rejects += 1;
                 messages.push(ToManager::Reject(Statement { case, position: self.tail(case)? }));
             } else {

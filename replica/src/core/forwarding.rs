@@ -7,6 +7,7 @@ use caseledger_shared::{
     protocol::{Receipt, Submission, ToManager},
     refusal,
     refusal::{Refusal, Result},
+    require,
 };
 
 use super::{LinkState, Replica, track::Heard};
@@ -69,7 +70,24 @@ impl Writes {
 }
 
 impl Replica {
-    pub fn forward(&mut self, acts: Vec<Submission>, reply: Reply, now: Now) {
+    /// A replica signs no act in a case that it has reason to distrust.
+    fn check_may_act(&mut self, case: CaseId) -> Result<()> {
+        require!(
+            !self.base.is_forked(case),
+            Forked,
+            "the manager has signed two histories of this case; see `GetStatus`"
+        );
+        self.base
+            .dispute(case)?
+            .map_or(Ok(()), |dispute| Err(refusal!(Disputed, "this replica does not act in the case: {dispute}")))
+    }
+
+    pub fn forward(&mut self, mut acts: Vec<Submission>, reply: Reply, now: Now) {
+        for act in &mut acts {
+            if let Some(Err(refusal)) = act.case.map(|case| self.check_may_act(case)) {
+                (act.case, act.draft) = (None, Err(refusal));
+            }
+        }
         if acts.iter().all(|act| act.draft.is_err()) {
             return reply(Ok(acts.into_iter().filter_map(|act| act.draft.err().map(Err)).collect()));
         }

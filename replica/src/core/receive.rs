@@ -1,7 +1,7 @@
 //! The one path by which seeds and entries come in, from the link or by hand.
 
 use caseledger_shared::{
-    case::{Deed, Received},
+    case::Received,
     chain::{CaseId, Now, Position, Seed},
     core::Base,
     protocol::{Announced, ToManager},
@@ -22,6 +22,8 @@ pub enum Outcome {
     /// Early, and farther ahead than all that fills the buffer.
     Dropped,
     Conflicts,
+    /// The case takes nothing until its operator decides.
+    Forked,
     /// It does not hash to what it claims, or is malformed.
     False(Refusal),
     /// It extends the tail, and `apply` refuses it.
@@ -37,13 +39,10 @@ fn commit(base: &mut Base, Received { entry, act }: Received) -> Result<Result<P
         Err(refusal) => return Ok(Err(Refusal { message: format!("entry {}: {refusal}", entry.index), ..refusal })),
         Ok(act) => act,
     };
-    let manifests = match &act.deed {
-        Deed::CreateCase { seats, .. } => seats.iter().map(|seat| &seat.manifest).collect(),
-        Deed::Seat(manifest) | Deed::UpdateKey(manifest) => vec![manifest],
-        _ => Vec::new(),
-    };
-    for manifest in manifests {
-        if let Err(refusal) = base.list(manifest) {
+    for manifest in act.deed.manifests() {
+        if !base.contradicts_pin(manifest)
+            && let Err(refusal) = base.list(manifest)
+        {
             tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
         }
     }
@@ -81,6 +80,12 @@ impl Replica {
         let (case, position, predecessor) =
             (received.entry.case, received.entry.position(), received.entry.predecessor());
         let Some(tail) = self.tail(case)? else { return Ok(self.hold(received, None, now)) };
+        if self.base.is_forked(case) {
+            return Ok(Outcome::Forked);
+        }
+        if predecessor != tail {
+            self.base.note_rival_entry(&received.entry)?;
+        }
         if predecessor.index > tail.index {
             return Ok(self.hold(received, Some(tail), now));
         }
@@ -88,7 +93,7 @@ impl Replica {
             if self.base.store.holds(case, position)? {
                 return Ok(Outcome::AlreadyStored);
             }
-            if !self.rewind_for(&received.entry)? {
+            if !self.rewind_for(&received.entry, now)? {
                 return self.note_conflict(case, now).map(|()| Outcome::Conflicts);
             }
         }

@@ -30,7 +30,7 @@ impl Replica {
     }
 
     /// If a repair is under way and `entry` is where the chains part, makes the tail its predecessor.
-    pub(super) fn rewind_for(&mut self, entry: &Entry) -> Result<bool> {
+    pub(super) fn rewind_for(&mut self, entry: &Entry, now: Now) -> Result<bool> {
         let Some(split) = self.tracks.get(&entry.case).and_then(|track| track.repair.as_deref().copied()) else {
             return Ok(false);
         };
@@ -40,22 +40,29 @@ impl Replica {
         let Some(seed) = self.base.store.case(entry.case)?.map(|case| case.state.seed.clone()) else {
             return Ok(false);
         };
-        self.set_aside_after(entry.predecessor(), seed)
+        self.set_aside_after(entry.predecessor(), seed, now)
     }
 
     fn rewind(&mut self, shared: Position, seed: Seed, now: Now) -> Result<bool> {
         let case = seed.case;
-        let is_done = self.set_aside_after(shared, seed)?;
+        let is_done = self.set_aside_after(shared, seed, now)?;
         if is_done {
             self.drain(case, shared, now)?;
         }
         Ok(is_done)
     }
 
-    fn set_aside_after(&mut self, shared: Position, seed: Seed) -> Result<bool> {
+    fn set_aside_after(&mut self, shared: Position, seed: Seed, now: Now) -> Result<bool> {
         let case = seed.case;
         let count = self.tail(case)?.map_or(0, |tail| i64::from(tail.index) - i64::from(shared.index));
-        self.base.store.rewind(seed, shared.index)?;
+        if !self.base.rewind(seed, shared)? {
+            if self.log_allowance.take(now.uptime) {
+                tracing::error!(%case, "the manager no longer holds entries that it has signed; this replica keeps them");
+            }
+            let track = self.tracks.entry(case).or_default();
+            (track.repair, track.heard) = (None, Some(Heard::Split));
+            return Ok(false);
+        }
         tracing::warn!(%case, "repaired a split: set aside {count} entries after entry {}", shared.index);
         self.counters.repairs += 1;
         if self.buffer.count(case) == 0 {

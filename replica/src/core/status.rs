@@ -28,6 +28,8 @@ pub enum Condition {
     Stuck(String),
     Split,
     UnknownToManager,
+    Forked(String),
+    Disputed(String),
 }
 
 #[derive(Clone, Debug)]
@@ -62,7 +64,21 @@ impl Replica {
         tracks.map(|(case, _)| *case)
     }
 
-    pub fn condition(&self, case: CaseId) -> Condition {
+    /// Those of them that are not simply following.
+    pub fn troubled_cases(&self, range: (Bound<CaseId>, Bound<CaseId>)) -> Vec<CaseId> {
+        self.cases(range)
+            .filter(|case| self.base.is_doubted(*case) || self.progress(*case) != Condition::Following)
+            .collect()
+    }
+
+    pub fn condition(&mut self, case: CaseId) -> Result<Condition> {
+        if self.base.is_forked(case) {
+            return Ok(Condition::Forked(self.base.describe_fork(case)?.unwrap_or_default()));
+        }
+        Ok(self.base.dispute(case)?.map_or_else(|| self.progress(case), Condition::Disputed))
+    }
+
+    fn progress(&self, case: CaseId) -> Condition {
         let Some(track) = self.tracks.get(&case).filter(|track| track.is_seeded) else {
             return Condition::AwaitingSeed;
         };
@@ -82,7 +98,7 @@ impl Replica {
             case,
             tail: self.tail(case)?,
             held: self.buffer.count(case),
-            condition: self.condition(case),
+            condition: self.condition(case)?,
             set_aside,
         })
     }

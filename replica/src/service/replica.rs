@@ -51,6 +51,7 @@ impl pb::replica_server::Replica for Service {
             Outcome::Held => (pb::Outcome::Held, String::new()),
             Outcome::Dropped => (pb::Outcome::Dropped, String::new()),
             Outcome::Conflicts => (pb::Outcome::Conflicts, String::new()),
+            Outcome::Forked => (pb::Outcome::Forked, String::new()),
             Outcome::False(fault) => (pb::Outcome::BadHash, fault.message),
             Outcome::Refused(refusal) => (pb::Outcome::Refused, refusal.message),
         };
@@ -61,11 +62,18 @@ impl pb::replica_server::Replica for Service {
         }))
     }
 
+    async fn follow_manager(&self, request: Request<pb::FollowManagerRequest>) -> Answer<pb::FollowManagerResponse> {
+        caller(&request)?.check_may_write()?;
+        let case = request.get_ref().case_id.parse()?;
+        self.node.run(|replica, now| replica.follow_manager(case, now)).await?;
+        Ok(Response::new(pb::FollowManagerResponse {}))
+    }
+
     async fn get_status(&self, request: Request<pb::GetStatusRequest>) -> Answer<pb::GetStatusResponse> {
         let request = request.into_inner();
         let given = |id: &String| Some(id).filter(|id| !id.is_empty()).map(|id| id.parse::<CaseId>()).transpose();
         let (only, after) = (given(&request.case_id)?, given(&request.page_token)?);
-        Ok(Response::new(self.node.run(|replica, _| status(replica, only, after)).await?))
+        Ok(Response::new(self.node.run(|replica, _| status(replica, only, after, request.troubled_only)).await?))
     }
 
     async fn read_set_aside(&self, request: Request<pb::ReadSetAsideRequest>) -> Answer<Self::ReadSetAsideStream> {
@@ -81,13 +89,21 @@ impl pb::replica_server::Replica for Service {
     }
 }
 
-fn status(replica: &mut Replica, only: Option<CaseId>, after: Option<CaseId>) -> Result<pb::GetStatusResponse> {
+fn status(
+    replica: &mut Replica,
+    only: Option<CaseId>,
+    after: Option<CaseId>,
+    troubled_only: bool,
+) -> Result<pb::GetStatusResponse> {
     let range = match only {
         Some(case) => (Bound::Included(case), Bound::Included(case)),
         None => (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded),
     };
-    let (cases, next_page_token) = page_of(replica.cases(range), CaseId::to_string);
-    if let Some(case) = only.filter(|_| cases.is_empty()) {
+    let (cases, next_page_token) = page_of(
+        if troubled_only { replica.troubled_cases(range) } else { replica.cases(range).take(1001).collect() },
+        CaseId::to_string,
+    );
+    if let Some(case) = only.filter(|_| cases.is_empty() && !troubled_only) {
         return Err(not_found(case));
     }
     let (link, link_error) = match replica.link_state() {
@@ -116,6 +132,8 @@ fn case_to_wire(status: CaseStatus) -> pb::CaseStatus {
         Condition::AwaitingSeed => (pb::CaseCondition::AwaitingSeed, String::new()),
         Condition::Gap => (pb::CaseCondition::Gap, String::new()),
         Condition::Stuck(reason) => (pb::CaseCondition::Stuck, reason),
+        Condition::Forked(evidence) => (pb::CaseCondition::Forked, evidence),
+        Condition::Disputed(reason) => (pb::CaseCondition::Disputed, reason),
         Condition::Split => (pb::CaseCondition::Split, String::new()),
         Condition::UnknownToManager => (pb::CaseCondition::UnknownToManager, String::new()),
     };

@@ -64,6 +64,7 @@ impl CaseState {
         self.named.insert(act.id.clone(), named);
         self.milestones.push(entry.index);
         self.settle_access(entry.position());
+        self.settle_terms(entry.index);
         Ok(semantic)
     }
 

@@ -78,6 +78,15 @@ pub struct Status {
 }
 
 impl Deed {
+    /// The manifests that it puts in the ledger.
+    pub fn manifests(&self) -> Vec<&Manifest> {
+        match self {
+            Self::CreateCase { seats, .. } => seats.iter().map(|seat| &seat.manifest).collect(),
+            Self::Seat(manifest) | Self::UpdateKey(manifest) => vec![manifest],
+            _ => Vec::new(),
+        }
+    }
+
     pub fn parse(case: CaseId, activity: &Object<'_>) -> Result<Self> {
         let verb = activity.required("type")?;
         let object = activity.get("object").ok_or_else(|| refusal!(BadActivity, "`object` is missing"))?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
 use super::{
-    Access,
+    Access, Term,
     machines::{DeploymentState, FixState, PublicState, ReportState, VersionState},
 };
 use crate::{
@@ -42,6 +42,7 @@ pub struct CaseState {
     pub(super) offer: Option<(String, SeatNumber)>,
     /// The id of every state-changing act and embargo version, so that none is used twice.
     pub(super) named: BTreeMap<String, Thing>,
+    pub(super) terms: Vec<Term>,
     /// The indexes of the entries that changed the state. They alone give the state at any earlier position.
     pub milestones: Vec<i32>,
 }
@@ -97,6 +98,11 @@ pub struct Participant {
     pub roles: Vec<Role>,
     pub membership: Membership,
     pub access: Access,
+    /// The index of the entry that first named it, and of the last that changed its access.
+    pub seated: i32,
+    pub access_changed: i32,
+    /// Its open term as a validator.
+    pub(super) term: Option<usize>,
     /// Its newest manifest in the ledger. None only between its first Invite and the manager's entry that follows.
     pub manifest: Option<Manifest>,
     /// What the last manifest before any revocation said, so that a revocation cannot shrink the quorum.
@@ -163,6 +169,9 @@ impl Participant {
             roles: Vec::new(),
             membership,
             access: Access::Nothing,
+            seated: i32::MAX,
+            access_changed: -1,
+            term: None,
             manifest: None,
             validates: false,
             vouched_for: false,
@@ -203,6 +212,7 @@ impl CaseState {
             in_force: None,
             offer: None,
             named: BTreeMap::new(),
+            terms: Vec::new(),
             milestones: Vec::new(),
         }
     }

@@ -68,10 +68,12 @@ impl CaseState {
     pub(super) fn settle_access(&mut self, position: Position) {
         for seat in 0..self.participants.len() {
             let participant = &self.participants[seat];
-            if seat == MANAGER || self.is_bound(participant) && !participant.is_revoked() {
-                self.participants[seat].access = Access::Everything;
-            } else if participant.is_active() {
-                self.participants[seat].access = Access::Through(position);
+            let is_active = seat == MANAGER || self.is_bound(participant) && !participant.is_revoked();
+            let participant = &mut self.participants[seat];
+            participant.seated = participant.seated.min(position.index);
+            if is_active != participant.is_active() {
+                participant.access = if is_active { Access::Everything } else { Access::Through(position) };
+                participant.access_changed = position.index;
             }
         }
     }

@@ -1,8 +1,10 @@
-//! A node's wallet, kept in its log.
+//! A node's wallet, kept in its log, and the masters that its configuration vouches for.
 
 use super::Base;
 use crate::{
+    chain::{ActorId, CaseId},
     refusal::Result,
+    require,
     trust::{Admission, Identity, Manifest, PublicKey},
 };
 
@@ -17,35 +19,51 @@ fn manifest_name(master: &PublicKey, sequence: u32) -> String {
 impl Base {
     pub(super) fn load_wallet(&mut self) -> Result<()> {
         for (_, manifest) in self.store.scan_all::<Manifest>(MANIFESTS)? {
-            // One that the wallet refused when it came is kept only to prove old validations.
-            _ = self.wallet.retain(&manifest);
+            _ = self.wallet.retain(&manifest)?;
         }
-        self.pin(&self.identity.manifest().clone())?;
-        Ok(())
-    }
-
-    /// Lists the masters that were listed for good. Call it after those of the configuration, which come first.
-    pub fn load_listed(&mut self) -> Result<()> {
+        for revocation in self.announced.clone() {
+            let admission = self.wallet.retain(&revocation)?;
+            self.save(&revocation, admission)?;
+        }
+        // The configuration's masters come first, so that no case can put another in their place.
+        for pin in self.pins.clone() {
+            self.list_for_now(&pin)?;
+        }
         for (_, master) in self.store.scan_all::<PublicKey>(LISTED)? {
-            if let Some(manifest) = self.wallet.of_master(&master).cloned() {
-                _ = self.wallet.list(&manifest)?;
+            if let Some(manifest) =
+                self.wallet.of_master(&master).filter(|listed| !self.contradicts_pin(listed)).cloned()
+            {
+                self.list_for_now(&manifest)?;
             }
         }
         Ok(())
     }
 
-    /// Lists a master for as long as this process runs.
-    pub fn pin(&mut self, manifest: &Manifest) -> Result<()> {
+    fn list_for_now(&mut self, manifest: &Manifest) -> Result<()> {
         let admission = self.wallet.list(manifest)?;
-        self.save(manifest, admission);
-        Ok(())
+        self.save(manifest, admission)
+    }
+
+    /// Not even a revocation lets another master take a pinned actor's place. Only the configuration does.
+    pub fn contradicts_pin(&self, manifest: &Manifest) -> bool {
+        self.pins.iter().any(|pin| pin.actor == manifest.actor && pin.master_key != manifest.master_key)
     }
 
     /// Lists a master for good.
     pub fn list(&mut self, manifest: &Manifest) -> Result<()> {
-        self.pin(manifest)?;
+        require!(
+            !self.contradicts_pin(manifest),
+            KeyInUse,
+            "this node's configuration gives {} another master key",
+            manifest.actor
+        );
+        let was_listed = self.wallet.is_listed(&manifest.master_key);
+        self.list_for_now(manifest)?;
         let name = format!("{LISTED}{}", manifest.master_key);
-        if self.store.get::<PublicKey>(&name)?.is_none() {
+        if !was_listed
+            || self.pins.iter().any(|pin| pin.master_key == manifest.master_key)
+                && self.store.get::<PublicKey>(&name)?.is_none()
+        {
             self.store.put(name, &manifest.master_key);
         }
         Ok(())
@@ -54,26 +72,70 @@ impl Base {
     /// Takes a manifest from a peer.
     pub fn admit(&mut self, manifest: &Manifest) -> Result<Admission> {
         let admission = self.wallet.admit(manifest)?;
-        self.save(manifest, admission);
-        Ok(admission)
+        self.save(manifest, admission).map(|()| admission)
     }
 
-    fn save(&mut self, manifest: &Manifest, admission: Admission) {
-        if admission == Admission::Newer {
-            self.store.put(manifest_name(&manifest.master_key, manifest.sequence), manifest);
-            self.key_epoch += 1;
+    fn save(&mut self, manifest: &Manifest, admission: Admission) -> Result<()> {
+        if admission != Admission::Newer {
+            return Ok(());
+        }
+        let is_first = self.store.scan::<Manifest>(&format!("{MANIFESTS}{}/", manifest.master_key), "", 1)?.is_empty();
+        self.store.put(manifest_name(&manifest.master_key, manifest.sequence), manifest);
+        self.key_epoch += u64::from(!is_first);
+        if is_first || manifest.is_revocation() {
+            self.rebound.push(manifest.actor.clone());
+        }
+        if manifest.is_revocation() {
+            tracing::info!(actor = %manifest.actor, master = %manifest.master_key, "a master key is revoked");
+            self.relay_revocation(manifest)?;
+        }
+        Ok(())
+    }
+
+    /// The actors whose master has been revoked or has first been seen since the last call.
+    pub fn take_rebound(&mut self) -> Vec<ActorId> {
+        std::mem::take(&mut self.rebound)
+    }
+
+    pub(super) fn manifest_at(&self, master: &PublicKey, sequence: u32) -> Result<Option<Manifest>> {
+        match self.wallet.of_master(master).filter(|retained| retained.sequence == sequence) {
+            Some(retained) => Ok(Some(retained.clone())),
+            None => self.store.get(&manifest_name(master, sequence)),
         }
     }
 
-    /// Takes the identity files as they are now. Returns whether they hold a new manifest.
-    pub fn adopt(&mut self, identity: Identity) -> Result<bool> {
+    /// Takes the identity files as they are now.
+    pub fn adopt(&mut self, identity: Identity) -> Result<()> {
         let (new, old) = (identity.manifest(), self.identity.manifest());
-        if new.master_key != old.master_key || new.sequence <= old.sequence {
-            return Ok(false);
+        if new.master_key == old.master_key && new.sequence > old.sequence {
+            self.list_for_now(new)?;
+            tracing::info!(sequence = new.sequence, "now using the rotated signing key");
+            self.identity = identity;
+            self.key_epoch += 1;
+            self.notary.sweep = self.store.case_ids()?;
+            self.announce_own_manifest();
         }
-        self.pin(new)?;
-        tracing::info!(sequence = new.sequence, "now using the rotated signing key");
-        self.identity = identity;
-        Ok(true)
+        Ok(())
+    }
+
+    /// Why this node does not trust the case: its ledger binds a pinned actor to another master, or has another manager.
+    /// The manager writes the manifests into the ledger, so it could seat a master of its own under another's URI.
+    pub fn dispute(&mut self, case: CaseId) -> Result<Option<String>> {
+        let Some(state) = self.store.case(case)?.map(|case| &case.state) else { return Ok(None) };
+        if let Some(seated) = state.manager().filter(|seated| seated.actor != self.manager.actor) {
+            return Ok(Some(format!("the case's manager is {}, not {}", seated.actor, self.manager.actor)));
+        }
+        let substitute = |pin: &Manifest| {
+            let seated = state
+                .participant(&pin.actor)?
+                .manifest
+                .as_ref()
+                .filter(|seated| seated.master_key != pin.master_key)?;
+            Some(format!(
+                "the ledger binds {} to the master key {}, not to {}",
+                pin.actor, seated.master_key, pin.master_key
+            ))
+        };
+        Ok(self.pins.iter().find_map(substitute))
     }
 }

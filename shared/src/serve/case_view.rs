@@ -12,10 +12,16 @@ use crate::{
 /// For a caller that is no longer active, the case as it was at its cut-off.
 pub fn case_view(base: &mut Base, id: CaseId, actor: &ActorId) -> Result<pb::Case> {
     let (case, horizon) = base.store.visible(id, actor)?;
-    if case.state.milestones.last().is_none_or(|last| *last <= horizon.index) {
-        return Ok(view(&case.state, horizon));
-    }
-    Ok(view(&base.store.state_at(id, horizon.index)?, horizon))
+    let shown = match case.state.milestones.last().is_none_or(|last| *last <= horizon.index) {
+        true => view(&case.state, horizon),
+        false => view(&base.store.state_at(id, horizon.index)?, horizon),
+    };
+    let signed = base.signed(id, horizon)?;
+    Ok(pb::Case {
+        validated_position: signed.by_quorum.map(Into::into),
+        manager_signed_position: signed.by_manager.map(Into::into),
+        ..shown
+    })
 }
 
 fn view(state: &CaseState, position: Position) -> pb::Case {

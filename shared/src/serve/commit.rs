@@ -13,9 +13,10 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use parking_lot::MutexGuard;
 
-use super::Node;
+use super::{Node, node::stopping};
 use crate::{
     core::Core,
+    refusal::Refusal,
     store::{Checkpoint, Mark},
 };
 
@@ -88,21 +89,37 @@ impl<C: Core> Node<C> {
     }
 
     fn keep_up(&self, checkpoints: &Receiver<Checkpoint>) {
-        let mut marked = Mark::default();
         loop {
             match checkpoints.recv_timeout(HIGH_WATER_INTERVAL) {
                 Ok(checkpoint) => self.write_checkpoint(checkpoint),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let durable = *self.durable.borrow();
-            if let Some(durable) = durable.filter(|durable| *durable > marked) {
-                match self.disk.set_high_water(durable) {
-                    Ok(()) => marked = durable,
-                    Err(error) => tracing::warn!(%error, "cannot write the high-water mark"),
-                }
+            if let Err(error) = self.mark_high_water(self.durable_mark()) {
+                tracing::warn!(%error, "cannot write the high-water mark");
             }
         }
+    }
+
+    fn durable_mark(&self) -> Mark {
+        self.durable.borrow().unwrap_or_default()
+    }
+
+    fn mark_high_water(&self, at_least: Mark) -> std::io::Result<()> {
+        let mut marked = self.marked.lock();
+        if *marked < at_least {
+            let durable = self.durable_mark().max(at_least);
+            self.disk.set_high_water(durable)?;
+            *marked = durable;
+        }
+        Ok(())
+    }
+
+    /// Call it before this node's own validation leaves. A node that then loses what it signed knows it at its next
+    /// start, and does not take the loss for a torn end.
+    pub(super) async fn raise_high_water(self: &Arc<Self>) -> Result<(), Refusal> {
+        let (node, durable) = (self.clone(), self.durable_mark());
+        Ok(tokio::task::spawn_blocking(move || node.mark_high_water(durable)).await.map_err(|_| stopping())??)
     }
 
     fn write_checkpoint(&self, checkpoint: Checkpoint) {

@@ -19,7 +19,11 @@ use super::{
     auth::{MANIFEST, NONCE, PROOF},
     process::random,
 };
-use crate::{chain::Hex, refusal::quote, trust::Manifest};
+use crate::{
+    chain::Hex,
+    refusal::{plain, quote},
+    trust::Manifest,
+};
 
 /// What one stream may have on its way unread. It keeps a fast link busy, and bounds what a stalled one holds.
 pub(super) const WINDOW_BYTES: u32 = 2 << 20;
@@ -109,11 +113,7 @@ pub async fn connect_proven(endpoint: &Endpoint) -> Result<(Channel, Manifest)> 
 
 /// Another node's status as an error that is safe to log or print.
 pub fn status_error(status: Status) -> anyhow::Error {
-    let message: String = status.message().chars().take(1000).collect();
-    let plain = |character: char| {
-        if "\"'\\".contains(character) { character.to_string() } else { character.escape_debug().to_string() }
-    };
-    anyhow!("{}", message.chars().map(plain).collect::<String>())
+    anyhow!("{}", plain(&status.message()[..status.message().floor_char_boundary(1000)]))
 }
 
 /// The waits between attempts to dial.

@@ -1,6 +1,10 @@
 //! Keys and manifests as files.
 
-use std::{fs, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -14,12 +18,30 @@ pub const MANIFEST: &str = "manifest.json";
 pub const SIGNING_KEY: &str = "signing.key";
 pub const REVOCATION: &str = "revocation.json";
 
-fn read(path: &Path) -> Result<String> {
-    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+/// Text as an editor saved it, with or without a byte-order mark.
+pub fn as_text(bytes: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    File::open(path)
+        .map(as_text)
+        .and_then(io::read_to_string)
+        .with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn read_manifest(path: &Path) -> Result<Manifest> {
-    Manifest::parse(&read(path)?).with_context(|| path.display().to_string())
+    Manifest::parse(&read_text(path)?).with_context(|| path.display().to_string())
+}
+
+pub fn read_revocation(path: &Path) -> Result<Manifest> {
+    let manifest = read_manifest(path)?;
+    anyhow::ensure!(
+        manifest.is_revocation(),
+        "{} is a manifest, not a revocation from `caseledger identity revoke`",
+        path.display()
+    );
+    Ok(manifest)
 }
 
 pub fn write_manifest(path: &Path, manifest: &Manifest) -> Result<()> {
@@ -29,7 +51,7 @@ pub fn write_manifest(path: &Path, manifest: &Manifest) -> Result<()> {
 
 pub fn read_key(path: &Path) -> Result<SecretKey> {
     // The parser's own error would quote the key.
-    let seed = read(path)?.trim_start_matches('\u{feff}').trim().parse::<Hex<32>>();
+    let seed = read_text(path)?.trim().parse::<Hex<32>>();
     Ok(SecretKey::from_seed(seed.map_err(|_| anyhow!("{} is not a key: 64 hex digits", path.display()))?.0))
 }
 

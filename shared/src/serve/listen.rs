@@ -22,13 +22,15 @@ use super::{
     auth::{AuthLayer, Gate},
     commit::Committer,
     dial::{DialArgs, FRAME_BYTES, KEEPALIVE, WINDOW_BYTES},
-    identity_files::read_identity,
+    identity_files::{read_identity, read_revocation},
     limits::explain_response,
     process::{LogArgs, Stop, random_uuid},
+    trust::TrustService,
 };
 use crate::{
-    core::{Base, Core},
+    core::{Base, Core, Setup},
     store::Folder,
+    trust::Manifest,
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -51,6 +53,9 @@ pub struct NodeArgs {
     /// The certificate's PEM key
     #[arg(long, env = "CASELEDGER_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// Admit this revocation.json at the start, and announce it. May be repeated
+    #[arg(long, env = "CASELEDGER_REVOCATION", value_name = "FILE", value_delimiter = ',')]
+    pub revocation: Vec<PathBuf>,
     #[command(flatten)]
     pub dial: DialArgs,
     #[command(flatten)]
@@ -71,10 +76,12 @@ fn read_pem(path: &Path) -> Result<Vec<u8>> {
 }
 
 impl<C: Core> Listener<C> {
+    /// A replica gives its manager's manifest, and those that it pins.
     pub fn open(
         args: &NodeArgs,
         listen: SocketAddr,
         stop: Stop,
+        (manager, pins): (Option<Manifest>, Vec<Manifest>),
         open_core: impl FnOnce(Base) -> Result<C>,
     ) -> Result<Self> {
         let mut server = Server::builder()
@@ -97,8 +104,10 @@ impl<C: Core> Listener<C> {
             ),
         }
         let identity = read_identity(&args.identity)?;
+        let revocations = args.revocation.iter().map(|path| read_revocation(path)).collect::<Result<_>>()?;
         let folder = Folder::lock(&args.data)?;
-        let core = open_core(Base::open(folder.open_store()?, C::SERVICE, identity, folder.node_id(random_uuid())?)?)?;
+        let setup = Setup { identity, node: folder.node_id(random_uuid())?, manager, pins, revocations };
+        let core = open_core(Base::open(folder.open_store()?, setup)?)?;
         let incoming = TcpIncoming::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
         Ok(Self {
             node: Arc::new(Node::new(core, stop.child_token())),
@@ -109,10 +118,12 @@ impl<C: Core> Listener<C> {
         })
     }
 
-    /// Serves `routes`, with health and reflection, until the node is stopped. `services` names them, and
+    /// Serves `routes`, with `Trust`, health and reflection, until the node is stopped. `services` names them, and
     /// `background` runs beside them.
     pub async fn serve(self, routes: Routes, services: &[&str], background: impl Future<Output = ()>) -> Result<()> {
         let Self { node, server, incoming, identity_folder, _folder } = self;
+        let services = &[services, &[caseledger_proto::trust_server::SERVICE_NAME]].concat();
+        let routes = routes.add_service(TrustService::server(node.clone()));
         let (health, health_service) = tonic_health::server::health_reporter();
         for service in services {
             health.set_service_status(service, tonic_health::ServingStatus::Serving).await;

@@ -82,6 +82,22 @@ pub(super) async fn list_cases<C: Core>(
         };
         Ok(Some(case_view(base, case, actor)?).filter(is_wanted))
     };
+    if !request.query.trim().is_empty() {
+        let found = node.run(|core, _| {
+            let (mut cases, mut bytes) = (Vec::new(), 0);
+            for case in core.base().store.find_cases_of(actor, &request.query, PAGE_SIZE_DEFAULT)? {
+                // Two are enough to show that the query is ambiguous.
+                if (bytes < PAGE_BYTES || cases.len() < 2)
+                    && let Some(case) = show(core.base(), case)?
+                {
+                    bytes += case.encoded_len();
+                    cases.push(case);
+                }
+            }
+            Ok(cases)
+        });
+        return Ok(pb::ListCasesResponse { cases: found.await?, next_page_token: String::new() });
+    }
     let (cases, next_page_token) = page(node, actor, (request.page_size, request.page_token), show).await?;
     Ok(pb::ListCasesResponse { cases, next_page_token })
 }

@@ -38,6 +38,8 @@ pub struct Node<C> {
     pub(super) work: Condvar,
     /// How far the log is durable; nothing once the writer has stopped.
     pub(super) durable: watch::Sender<Option<Mark>>,
+    /// The high-water mark on disk.
+    pub(super) marked: Mutex<Mark>,
     pub(super) is_crowded: AtomicBool,
     pub(super) watchers: Watchers,
     pub(super) key_epoch: watch::Sender<u64>,
@@ -54,9 +56,9 @@ impl<C: Core> Node<C> {
         let base = core.base();
         let (disk, key_epoch) = (base.store.disk().clone(), watch::Sender::new(base.key_epoch()));
         let durable = Mark(base.store.end().0 - base.store.pending_bytes() as u64);
-        let (work, is_crowded, watchers, links) = Default::default();
+        let (work, marked, is_crowded, watchers, links) = Default::default();
         let (core, durable) = (Mutex::new(core), watch::Sender::new(Some(durable)));
-        Self { core, disk, work, durable, is_crowded, watchers, key_epoch, stop, links }
+        Self { core, disk, work, durable, marked, is_crowded, watchers, key_epoch, stop, links }
     }
 
     pub fn disk(&self) -> &dyn Disk {

@@ -42,6 +42,17 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a length of time such as 90s, 12h or 90d".into())
 }
 
+/// How long it is until `end`, in words.
+pub fn time_left(now: Time, end: Time) -> String {
+    match now.until(end).as_secs() {
+        0 => "over".into(),
+        seconds @ ..120 => format!("{seconds} seconds left"),
+        seconds @ ..7200 => format!("{} minutes left", seconds / 60),
+        seconds @ ..172_800 => format!("{} hours left", seconds / 3600),
+        seconds => format!("{} days left", (seconds + 43_200) / 86_400),
+    }
+}
+
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {
     Text,

@@ -21,7 +21,7 @@ impl Reason {
             ReadOnlyToken | NotOperator | NotActive | NotAllowed => Code::PermissionDenied,
             CaseNotFound => Code::NotFound,
             IdReused | KeyInUse => Code::AlreadyExists,
-            CaseClosed | WrongState | UnknownObject | BelowFloor | PositionNotHeld | CaseLimit => {
+            CaseClosed | Forked | Disputed | WrongState | UnknownObject | BelowFloor | PositionNotHeld | CaseLimit => {
                 Code::FailedPrecondition
             }
             PastTail => Code::OutOfRange,

@@ -36,6 +36,7 @@ pub struct Case {
     /// The last record of the case, and the last that changed its state, if the index lacks them.
     changed: Option<Mark>,
     state_changed: Option<Mark>,
+    has_moved: bool,
     used: u64,
 }
 
@@ -48,8 +49,8 @@ struct Head {
 
 impl Case {
     fn new(state: CaseState, Head { tail, received_at, generation }: Head) -> Self {
-        let (recent, confirmed, changed, state_changed, used) = Default::default();
-        Self { state, tail, received_at, generation, recent, confirmed, changed, state_changed, used }
+        let (recent, confirmed, changed, state_changed, has_moved, used) = Default::default();
+        Self { state, tail, received_at, generation, recent, confirmed, changed, state_changed, has_moved, used }
     }
 
     /// The last entry that `actor` may see.
@@ -199,5 +200,15 @@ impl Store {
         if changes_state {
             case.state_changed = Some(at);
         }
+        if !std::mem::replace(&mut case.has_moved, true) {
+            self.moved.push(id);
+        }
+    }
+
+    pub fn take_moved(&mut self) -> Vec<CaseId> {
+        for id in &self.moved {
+            self.cases.loaded.entry(*id).and_modify(|case| case.has_moved = false);
+        }
+        std::mem::take(&mut self.moved)
     }
 }

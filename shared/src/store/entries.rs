@@ -95,6 +95,7 @@ impl Store {
         let changes_state = self.apply(entry, act, stamp_is_held)?;
         let location = self.log.append(&Record::Entry(StoredEntry::new(entry, retry)));
         self.index_entry(&StoredEntry::new(entry, retry), location, changes_state)?;
+        self.appended += 1;
         Ok(changes_state)
     }
 

@@ -1,14 +1,17 @@
 //! Facts: small JSON values under names such as `actor/<uri>`, for all that a node remembers besides its entries.
 //! Listings are facts that follow from the entries, so only the index holds them.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Mark, Store, checkpoint::FACT_RECORDS, index::key, record::Record};
 use crate::{
     case::CaseState,
-    chain::{ActorId, CaseId, Seed, Time},
+    chain::{ActorId, CaseId, Hash, Time},
     refusal::Result,
 };
 
@@ -30,8 +33,18 @@ fn member_prefix(actor: &ActorId) -> String {
     format!("member/{actor} ")
 }
 
-pub(super) fn member_name(actor: &ActorId, seed: &Seed) -> String {
-    format!("{}{:016x}{}", member_prefix(actor), seed.published.0, seed.case.0.simple())
+fn name_key(name: &str) -> String {
+    Hash::of(&[name.trim().to_lowercase().as_bytes()]).digits().as_str()[..24].to_owned()
+}
+
+/// The names under which the actor finds the case: by age, by id and by name.
+pub(super) fn member_names(actor: &ActorId, state: &CaseState) -> [String; 3] {
+    let (id, age) = (state.seed.case.0, i64::MAX - state.seed.published.0);
+    [
+        format!("{}{age:016x}{}", member_prefix(actor), id.simple()),
+        format!("member-id/{actor} {id}."),
+        format!("member-name/{actor} {}{}", name_key(&state.name), id.simple()),
+    ]
 }
 
 impl Store {
@@ -91,10 +104,24 @@ impl Store {
         self.scan(prefix, "", usize::MAX)
     }
 
-    /// The cases in which `actor` has a seat, oldest first, each with the token to go on from. Having a seat is not
+    /// The cases in which `actor` has a seat, newest first, each with the token to go on from. Having a seat is not
     /// being allowed to see.
     pub fn cases_of(&self, actor: &ActorId, after: &str, limit: usize) -> Result<Vec<(String, CaseId)>> {
         self.scan(&member_prefix(actor), after, limit)
+    }
+
+    /// Those of them that have this name, or whose id starts with it.
+    pub fn find_cases_of(&self, actor: &ActorId, query: &str, limit: usize) -> Result<BTreeSet<CaseId>> {
+        let start = query.trim().to_lowercase();
+        let prefixes = [
+            format!("member-id/{actor} {}", start.trim_start_matches("urn:uuid:")),
+            format!("member-name/{actor} {}", name_key(query)),
+        ];
+        let mut found = BTreeSet::new();
+        for prefix in prefixes.iter().filter(|prefix| prefix.len() < 512) {
+            found.extend(self.scan::<CaseId>(prefix, "", limit)?.into_iter().map(|(_, case)| case));
+        }
+        Ok(found)
     }
 
     /// When each embargo in force ends.
@@ -106,7 +133,7 @@ impl Store {
     pub(super) fn listings(state: &CaseState, known: usize, expiry: Option<Time>) -> Vec<Listing> {
         let (case, new) = (state.seed.case, state.participants.iter().skip(known));
         let mut listings: Vec<_> =
-            new.map(|member| (member_name(&member.actor, &state.seed), to_json(&case))).collect();
+            new.flat_map(|member| member_names(&member.actor, state)).map(|name| (name, to_json(&case))).collect();
         if state.expiry() != expiry {
             listings
                 .push((format!("{EXPIRY}{case}"), state.expiry().map(|end| to_json(&(end, case))).unwrap_or_default()));

@@ -34,8 +34,8 @@ impl Store {
         if let Some(seal) = covered_by(&*index)? {
             log.resume_after(seal);
         }
-        let (cases, facts, retries, trailing, touched) = Default::default();
-        let mut store = Self { tuning, log, index, cases, facts, retries, trailing, touched };
+        let (cases, facts, retries, trailing, touched, moved, appended) = Default::default();
+        let mut store = Self { tuning, log, index, cases, facts, retries, trailing, touched, moved, appended };
         // A process that was killed may have left a whole batch that only the page cache holds.
         if let Some(end) = disk.segment_ends()?.last() {
             disk.sync(end.segment())?;
@@ -51,6 +51,7 @@ impl Store {
                         store.replay(location, body).with_context(|| format!("the record at {}", location.at))?;
                     }
                     store.touched.clear();
+                    store.take_moved();
                     if let Some(checkpoint) = store.begin_checkpoint(false) {
                         let written = checkpoint.write();
                         store.end_checkpoint(written.as_ref().ok().copied());

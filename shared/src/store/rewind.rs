@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Mark, Plan, Store,
-    facts::{member_name, to_json},
+    facts::{member_names, to_json},
     record::Record,
 };
 use crate::{
@@ -57,8 +57,13 @@ impl Store {
         }
         let case = self.existing(id)?;
         let before = std::mem::replace(&mut case.state, state);
-        listings
-            .extend(before.participants.iter().map(|member| (member_name(&member.actor, &before.seed), Vec::new())));
+        listings.extend(
+            before
+                .participants
+                .iter()
+                .flat_map(|member| member_names(&member.actor, &before))
+                .map(|name| (name, Vec::new())),
+        );
         listings.extend(Self::listings(&case.state, 0, before.expiry()));
         (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
         case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();

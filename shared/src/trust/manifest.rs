@@ -61,7 +61,7 @@ static VERIFIED: LazyLock<Cache<Hash, Manifest>> = LazyLock::new(|| Cache::new(1
 
 impl UncheckedManifest {
     pub fn parse(text: &str) -> Result<Self> {
-        require!(text.len() <= MANIFEST_BYTES_MAX, TooLarge, "a manifest is at most {MANIFEST_BYTES_MAX} bytes");
+        require!(text.trim().len() <= MANIFEST_BYTES_MAX, TooLarge, "a manifest is at most {MANIFEST_BYTES_MAX} bytes");
         serde_json::from_str(Canonical::parse(text)?.as_str())
             .map_err(|error| refusal!(BadManifest, "this is not a manifest: {}", quote(&error.to_string())))
     }

@@ -71,6 +71,10 @@ impl Wallet {
         Ok(Admission::Newer)
     }
 
+    pub fn retained(&self) -> impl Iterator<Item = &Manifest> {
+        self.retained.values()
+    }
+
     pub fn is_listed(&self, master: &PublicKey) -> bool {
         self.listed.contains(master)
     }

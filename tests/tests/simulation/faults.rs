@@ -39,7 +39,11 @@ impl World {
             200..390 => self.poll(place),
             390..470 => self.manager.commit(),
             470..590 => self.sites[place].machine.commit(),
-            590..830 => self.carry(place, trouble),
+            590..820 => self.carry(place, trouble),
+            820..824 => self.rotate(),
+            824 => self.revoke(),
+            825..827 => self.sign_second_history(place),
+            827..830 => self.pass_time(Duration::from_secs(40)),
             830..840 => self.manager.keep_up(),
             840..870 => self.sites[place].machine.keep_up(),
             870..910 => {
@@ -64,12 +68,17 @@ impl World {
             _ => self.nag(place),
         }
         self.release();
+        self.check_signed(place);
     }
 
     fn carry(&mut self, place: usize, trouble: u8) {
         let Some(link) = &mut self.sites[place].link else { return };
         let (up, down) =
             (arrivals(&mut link.up, &mut self.random, trouble), arrivals(&mut link.down, &mut self.random, trouble));
+        let [gossip_up, gossip_down] =
+            [&mut link.gossip_up, &mut link.gossip_down].map(|wire| arrivals(wire, &mut self.random, trouble));
+        gossip_up.into_iter().for_each(|message| self.gossip_up(place, message));
+        gossip_down.into_iter().for_each(|message| self.gossip_down(place, message));
         up.into_iter().for_each(|message| self.deliver_up(place, message));
         down.into_iter().for_each(|message| self.deliver_down(place, message));
     }

@@ -4,9 +4,9 @@ use std::{collections::VecDeque, sync::Arc};
 
 use caseledger_shared::{
     chain::NodeId,
-    core::{Base, Core},
+    core::{Base, Core, Setup},
     store::{Checkpoint, Disk, Mark, Store, Tuning},
-    trust::Identity,
+    trust::{Identity, Manifest},
 };
 use fastrand::Rng;
 
@@ -33,11 +33,23 @@ impl<C: Core, Output> Machine<C, Output> {
         Self { identity, node, disk, index, core: None, durable, checkpoint: None, held_back }
     }
 
-    pub fn boot(&mut self, open: impl FnOnce(Base) -> C) {
+    pub fn boot(&mut self, manager: Option<Manifest>, open: impl FnOnce(Base) -> C) {
         assert!(Store::index_fits(&*self.disk, &*self.index), "the index is ahead of the log");
         let store = Store::open(self.disk.clone(), self.index.clone(), TUNING).unwrap();
         self.durable = store.end();
-        self.core = Some(open(Base::open(store, C::SERVICE, self.identity.clone(), self.node).unwrap()));
+        self.core = Some(open(
+            Base::open(
+                store,
+                Setup {
+                    identity: self.identity.clone(),
+                    node: self.node,
+                    manager,
+                    pins: Vec::new(),
+                    revocations: Vec::new(),
+                },
+            )
+            .unwrap(),
+        ));
     }
 
     pub fn crash(&mut self, random: &mut Rng) {
@@ -81,9 +93,10 @@ impl<C: Core, Output> Machine<C, Output> {
         }
     }
 
-    /// What the index's thread does, some time after the commit.
+    /// What a node does now and then: it notices new identity files, and keeps the index and the high-water mark.
     pub fn keep_up(&mut self) {
         let Some(core) = &mut self.core else { return };
+        core.base().adopt(self.identity.clone()).unwrap();
         if let Some(checkpoint) = self.checkpoint.take() {
             core.base().store.end_checkpoint(Some(checkpoint.write().unwrap()));
         }

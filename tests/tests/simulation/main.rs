@@ -5,6 +5,7 @@
 mod acts;
 mod disk;
 mod faults;
+mod keys;
 mod machine;
 mod oracle;
 mod world;

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    ops::Bound::Unbounded,
     rc::Rc,
     time::Duration,
 };
@@ -30,6 +29,10 @@ pub struct Oracle {
     truths: HashMap<Hash, Rc<Truth>>,
     /// Every entry that the manager has ever made.
     pub canonical: HashSet<Hash>,
+    /// The replicas, by site, for which the manager has signed a second history of a case.
+    pub cheated: HashSet<(usize, CaseId)>,
+    /// The last manager-signed position that each replica has held since it started.
+    pub signed: HashMap<(usize, CaseId), Position>,
     /// The tail at which each node's copy of each case was last checked.
     checked: HashMap<(usize, CaseId), Position>,
 }
@@ -123,9 +126,12 @@ impl World {
                         );
                     }
                 }
-                if replica.held(case).next().is_some() && *replica.link_state() == LinkState::Connected {
+                if replica.held(case).next().is_some()
+                    && *replica.link_state() == LinkState::Connected
+                    && !replica.base().is_forked(case)
+                {
                     assert!(replica.owes_reject(case) || site.rejected.contains(&case), "a gap has had no Reject");
-                } else if replica.condition(case) == Condition::Following {
+                } else if replica.condition(case).unwrap() == Condition::Following {
                     site.rejected.remove(&case);
                 }
             }
@@ -139,13 +145,14 @@ impl World {
         let (before, mut wait) = (self.messages, Duration::from_millis(100));
         for _ in 0..60 {
             self.run_until_quiet();
-            if wait > Duration::from_secs(1) && self.has_converged() {
+            if wait > Duration::from_secs(1) && self.straggler().is_none() {
                 break;
             }
             self.pass_time(wait);
             wait = Duration::from_secs(1200).min(wait * 2);
         }
-        assert!(self.has_converged(), "the replicas have not converged");
+        assert_eq!(self.straggler(), None, "the replicas have not converged");
+        let messages = self.messages - before;
 
         let store = &mut self.manager.core.as_mut().unwrap().base().store;
         let mut ids = HashMap::new();
@@ -165,20 +172,33 @@ impl World {
                 "a receipt names another entry"
             );
         }
-        let (messages, bound) = (self.messages - before, self.sites.len() * (6 * ids.len() + 150 * self.cases.len()));
+        let bound = self.sites.len() * (6 * ids.len() + 150 * self.cases.len());
         assert!(messages <= bound, "converging took {messages} messages, over the bound of {bound}");
+
+        // Validations go once per connection, so those that the network lost come with the next.
+        self.manager.keep_up();
+        (0..self.sites.len()).for_each(|place| self.disconnect(place));
+        // The long wait sees out every embargo, so that nothing is written while the last signatures spread.
+        for wait in [0, 500, 1, 1, 1, 1, 1] {
+            self.pass_time(Duration::from_secs(wait));
+            self.run_until_quiet();
+        }
+        (0..self.sites.len()).for_each(|place| self.check_signed(place));
+        self.check_validations();
     }
 
-    fn has_converged(&mut self) -> bool {
+    /// A replica that does not hold exactly what it may see. One that is revoked, or was cheated, cannot be expected to.
+    fn straggler(&mut self) -> Option<String> {
         let store = &mut self.manager.core.as_mut().unwrap().base().store;
-        self.sites.iter_mut().all(|site| {
-            let replica = site.machine.core.as_mut().unwrap();
-            let is_stray = |case| !self.cases.contains(&case);
-            !replica.cases((Unbounded, Unbounded)).any(is_stray)
-                && self.cases.iter().all(|case| {
-                    replica.tail(*case).unwrap()
-                        == store.case(*case).unwrap().and_then(|case| case.horizon(site.machine.identity.actor()))
-                })
-        })
+        for (place, site) in self.sites.iter_mut().enumerate().filter(|(_, site)| site.link.is_some()) {
+            for &case in self.cases.iter().filter(|case| !self.oracle.cheated.contains(&(place, **case))) {
+                let horizon = store.case(case).unwrap().and_then(|case| case.horizon(site.machine.identity.actor()));
+                let status = site.machine.core.as_mut().unwrap().case_status(case).unwrap();
+                if status.tail != horizon {
+                    return Some(format!("site {place} should be at {horizon:?}, but has {status:?}"));
+                }
+            }
+        }
+        None
     }
 }

@@ -12,8 +12,9 @@ use case_replica::core::Replica;
 use caseledger_proto as pb;
 use caseledger_shared::{
     chain::{ActorId, BufferLimits, CaseId, Now, Time},
-    core::{Core, LinkId},
-    protocol::{Receipt, ToManager, ToReplica},
+    core::{Core, LinkId, Purpose},
+    protocol::{Gossip, Receipt, ToManager, ToReplica},
+    refusal::{Reason, Refusal, Result},
     serve::link_wire::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
     store::Plan,
     trust::{Grant, Identity, Manifest, Policy, SecretKey},
@@ -28,7 +29,7 @@ pub const ORGANISATIONS: usize = 3;
 const BUFFER: BufferLimits = BufferLimits { case_entries: 6, case_bytes: 1 << 20, total_bytes: 30 << 10 };
 
 pub enum ManagerOutput {
-    Link(usize, LinkId, Vec<ToReplica<Plan>>),
+    Link(usize, LinkId, Vec<ToReplica<Plan>>, Vec<Gossip>),
     Receipts(CaseId, Vec<Receipt>),
 }
 
@@ -38,11 +39,13 @@ pub struct Link {
     identity: Identity,
     pub up: VecDeque<pb::ReplicaMessage>,
     pub down: VecDeque<pb::ManagerMessage>,
+    pub gossip_up: VecDeque<pb::GossipMessage>,
+    pub gossip_down: VecDeque<pb::GossipMessage>,
 }
 
 pub struct Site {
     pub organisation: usize,
-    pub machine: Machine<Replica, (LinkId, Vec<ToManager>)>,
+    pub machine: Machine<Replica, (LinkId, Vec<ToManager>, Vec<Gossip>)>,
     pub link: Option<Link>,
     /// The cases for whose open gap a Reject has gone out on this link.
     pub rejected: BTreeSet<CaseId>,
@@ -75,6 +78,15 @@ pub fn identity(owner: usize, sequence: u32) -> Identity {
         key(owner, sequence),
     )
     .unwrap()
+}
+
+fn hear(core: &mut impl Core, link: LinkId, message: pb::GossipMessage, now: Now) {
+    let verified = core.base().sift(link, vec![message.try_into().unwrap()], now).unwrap().verify();
+    core.accept_gossip(link, verified, now).unwrap();
+}
+
+fn ready<T>(poll: Poll<Result<Vec<T>>>) -> Result<Vec<T>> {
+    if let Poll::Ready(messages) = poll { messages } else { Ok(Vec::new()) }
 }
 
 impl World {
@@ -115,7 +127,7 @@ impl World {
 
     pub fn boot_manager(&mut self) {
         if self.manager.core.is_none() {
-            self.manager.boot(|base| Manager::open(base, self.now).unwrap());
+            self.manager.boot(None, |base| Manager::open(base, self.now).unwrap());
         }
     }
 
@@ -128,32 +140,49 @@ impl World {
     pub fn connect(&mut self, place: usize) {
         let site = &mut self.sites[place];
         if site.machine.core.is_none() {
-            site.machine.boot(|base| Replica::open(base, self.manager.identity.manifest(), BUFFER).unwrap());
+            site.machine
+                .boot(Some(identity(ORGANISATIONS, 1).manifest().clone()), |base| Replica::open(base, BUFFER).unwrap());
         }
         let (replica, identity) = (site.machine.core.as_mut().unwrap(), site.machine.identity.clone());
-        match &mut self.manager.core {
-            _ if site.link.is_some() => {}
-            None => replica.link_closed(Some("the manager is down".into())),
-            Some(manager) => {
-                self.links += 1;
-                let grant = Grant {
-                    actor: identity.actor().clone(),
-                    key: identity.key().public(),
-                    expires: Time(i64::MAX),
-                    read_only: false,
-                };
-                manager.open_link(self.links, grant, replica.link_opened(self.now), self.now);
-                site.link = Some(Link { id: self.links, identity, up: VecDeque::new(), down: VecDeque::new() });
-            }
+        if site.link.is_some() {
+            return;
         }
+        let Some(manager) = &mut self.manager.core else {
+            return replica.link_closed(Some("the manager is down".into()));
+        };
+        // The greeting: each end shows the other its manifest.
+        replica.base().adopt(identity.clone()).unwrap();
+        let shown = manager.base().identity().manifest().clone();
+        _ = (replica.base().admit(&shown).unwrap(), manager.base().admit(identity.manifest()).unwrap());
+        let grant = Grant {
+            actor: identity.actor().clone(),
+            key: identity.key().public(),
+            expires: Time(i64::MAX),
+            read_only: false,
+        };
+        if let Err(refusal) = manager.check_grant(&grant, Purpose::Ledger, self.now) {
+            return replica.link_closed(Some(refusal.message));
+        }
+        self.links += 1;
+        manager.open_link(self.links, grant, replica.link_opened(self.now), self.now);
+        manager.base().open_gossip(self.links, identity.manifest());
+        replica.base().open_gossip(self.links, &shown);
+        let (up, down, gossip_up, gossip_down) = Default::default();
+        site.link = Some(Link { id: self.links, identity, up, down, gossip_up, gossip_down });
     }
 
     pub fn disconnect(&mut self, place: usize) {
         let site = &mut self.sites[place];
         let Some(link) = site.link.take() else { return };
         site.rejected.clear();
-        site.machine.core.iter_mut().for_each(|replica| replica.link_closed(None));
-        self.manager.core.iter_mut().for_each(|manager| manager.close_link(link.id));
+        if let Some(replica) = &mut site.machine.core {
+            replica.link_closed(None);
+            replica.base().close_gossip(link.id);
+        }
+        if let Some(manager) = &mut self.manager.core {
+            manager.close_link(link.id);
+            manager.base().close_gossip(link.id);
+        }
     }
 
     pub fn pass_time(&mut self, duration: Duration) {
@@ -173,19 +202,18 @@ impl World {
             return;
         };
         let id = link.id;
-        if let Poll::Ready(messages) = replica.poll_link(self.now, Waker::noop()) {
-            let messages = messages.unwrap();
-            site.rejected.extend(
-                messages.iter().filter_map(|message| {
-                    if let ToManager::Reject(reject) = message { Some(reject.case) } else { None }
-                }),
-            );
-            site.machine.hold_back((id, messages));
-        }
-        match manager.poll_link(id, self.now, Waker::noop()) {
-            Poll::Ready(Ok(messages)) => self.manager.hold_back(ManagerOutput::Link(place, id, messages)),
-            Poll::Ready(Err(refusal)) => panic!("{refusal}"),
-            Poll::Pending => {}
+        let (messages, gossip) =
+            (ready(replica.poll_link(self.now, Waker::noop())), ready(replica.base().poll_gossip(id, Waker::noop())));
+        let rejected =
+            |message: &ToManager| if let ToManager::Reject(reject) = message { Some(reject.case) } else { None };
+        site.rejected.extend(messages.iter().flatten().filter_map(rejected));
+        site.machine.hold_back((id, messages.unwrap(), gossip.unwrap()));
+        match ready(manager.poll_link(id, self.now, Waker::noop())) {
+            Ok(messages) => {
+                let gossip = ready(manager.base().poll_gossip(id, Waker::noop())).unwrap();
+                self.manager.hold_back(ManagerOutput::Link(place, id, messages, gossip));
+            }
+            Err(refusal) => self.end_link(place, &refusal),
         }
     }
 
@@ -196,22 +224,26 @@ impl World {
                 ManagerOutput::Receipts(case, receipts) => {
                     self.receipts.lock().extend(receipts.into_iter().map(|receipt| (case, receipt)))
                 }
-                ManagerOutput::Link(place, id, messages) => {
+                ManagerOutput::Link(place, id, messages, gossip) => {
                     let mut encoded = Vec::new();
                     messages
                         .into_iter()
                         .for_each(|message| down_to_wire(message, &*self.manager.disk, &mut encoded).unwrap());
                     if let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) {
                         link.down.extend(encoded);
+                        link.gossip_down.extend(gossip.into_iter().map(Into::into));
                     }
                 }
             }
         }
         for site in &mut self.sites {
-            while let Some((id, mut messages)) = site.machine.release() {
+            while let Some((id, mut messages, gossip)) = site.machine.release() {
                 if let Some(link) = site.link.as_mut().filter(|link| link.id == id) {
                     messages.iter_mut().for_each(|message| message.sign(link.identity.key()));
                     link.up.extend(messages.into_iter().map(up_to_wire));
+                    // The manager that signs a second history knows that it did, and takes no notice of it.
+                    let is_first_history = |message: &Gossip| !matches!(message, Gossip::Validation(paired) if !self.oracle.canonical.contains(&paired.0.ledger_position.hash));
+                    link.gossip_up.extend(gossip.into_iter().filter(is_first_history).map(Into::into));
                 }
             }
         }
@@ -220,9 +252,29 @@ impl World {
     pub fn deliver_up(&mut self, place: usize, message: pb::ReplicaMessage) {
         let (Some(link), Some(manager)) = (&self.sites[place].link, &mut self.manager.core) else { return };
         self.messages += 1;
-        manager
-            .handle(link.id, up_from_wire(message, link.identity.actor(), self.now.wall).unwrap(), self.now)
-            .unwrap();
+        if let Err(refusal) =
+            manager.handle(link.id, up_from_wire(message, link.identity.actor(), self.now.wall).unwrap(), self.now)
+        {
+            self.end_link(place, &refusal);
+        }
+    }
+
+    fn end_link(&mut self, place: usize, refusal: &Refusal) {
+        assert_eq!(refusal.reason, Reason::KeySuperseded, "{refusal}");
+        self.disconnect(place);
+    }
+
+    pub fn gossip_up(&mut self, place: usize, message: pb::GossipMessage) {
+        let (Some(link), Some(manager)) = (&self.sites[place].link, &mut self.manager.core) else { return };
+        self.messages += 1;
+        hear(manager, link.id, message, self.now);
+    }
+
+    pub fn gossip_down(&mut self, place: usize, message: pb::GossipMessage) {
+        let site = &mut self.sites[place];
+        let (Some(link), Some(replica)) = (&site.link, &mut site.machine.core) else { return };
+        self.messages += 1;
+        hear(replica, link.id, message, self.now);
     }
 
     pub fn deliver_down(&mut self, place: usize, message: pb::ManagerMessage) {
@@ -237,7 +289,10 @@ impl World {
         // A poll that only walks an actor's cases yields nothing, so one quiet round is not enough.
         while quiet_rounds < 2 {
             let before = self.messages;
-            (0..self.sites.len()).for_each(|place| self.poll(place));
+            for place in 0..self.sites.len() {
+                self.connect(place);
+                self.poll(place);
+            }
             self.manager.commit();
             self.sites.iter_mut().for_each(|site| site.machine.commit());
             self.release();
@@ -247,6 +302,13 @@ impl World {
                 }
                 while let Some(message) = self.sites[place].link.as_mut().and_then(|link| link.down.pop_front()) {
                     self.deliver_down(place, message);
+                }
+                while let Some(message) = self.sites[place].link.as_mut().and_then(|link| link.gossip_up.pop_front()) {
+                    self.gossip_up(place, message);
+                }
+                while let Some(message) = self.sites[place].link.as_mut().and_then(|link| link.gossip_down.pop_front())
+                {
+                    self.gossip_down(place, message);
                 }
             }
             self.check();

@@ -431,7 +431,7 @@ async fn a_participant_past_the_limit_is_refused() {
     let (cluster, _, owner) = Cluster::with_vendor().await;
     let (case, actors) = (owner.create("crowded").await, cluster.enrol_crowd(2000).await);
     let stamp = owner.tail(&case).await;
-    let invite = |actor: &caseledger_shared::trust::Identity| {
+    let invite = |(actor, _): &(caseledger_shared::trust::Identity, _)| {
         Client::request(
             &case,
             &json!({"type": "Invite", "object": actor.actor(), "roles": ["vendor"], "ledgerPosition": stamp}),

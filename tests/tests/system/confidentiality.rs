@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Debug};
 
 use caseledger_proto as pb;
-use caseledger_shared::chain::Position;
+use caseledger_shared::{chain::Position, trust::Manifest};
 use caseledger_tests::*;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::json;
@@ -70,7 +70,18 @@ async fn all<T: Debug>(stream: Result<Response<Streaming<T>>, Status>) -> String
 }
 
 /// All that the caller can learn of `case` from one call. `probes` are positions to try, some of them hidden from it.
-async fn observe(call: &str, client: &Client, case: &str, probes: &[Position]) -> String {
+/// `late` are the hashes of the hidden entries, and `probe` is a manifest that the node retains.
+async fn observe(
+    call: &str,
+    client: &Client,
+    case: &str,
+    probes: &[Position],
+    late: &[String],
+    probe: &Manifest,
+) -> String {
+    let leaked = |text: &str, seen: &mut Vec<String>| {
+        seen.extend(late.iter().any(|hash| text.contains(hash)).then(|| LATE.into()))
+    };
     let case_id = case.to_owned();
     let stamped = |stamp: &Position, mut act: serde_json::Value| {
         act["ledgerPosition"] = json!(stamp);
@@ -180,6 +191,31 @@ async fn observe(call: &str, client: &Client, case: &str, probes: &[Position]) -
         "Replica/ReadSetAside" => {
             seen.push(all(client.replica().read_set_aside(pb::ReadSetAsideRequest { case_id }).await).await)
         }
+        "Replica/FollowManager" => {
+            seen.push(shown(client.replica().follow_manager(pb::FollowManagerRequest { case_id }).await))
+        }
+        // Who has signed is compared, and not how far, which changes in its own time. No hidden hash may show.
+        "Trust/GetValidations" => {
+            let answer =
+                client.trust().get_validations(pb::GetValidationsRequest { case_id }).await.map(Response::into_inner);
+            leaked(&format!("{answer:?}"), &mut seen);
+            seen.push(shown(answer.map(|answer| (answer.validators, answer.quorum, answer.has_fork_evidence))));
+        }
+        "Trust/Gossip" => {
+            let mut gossiper = Gossiper::connect(client).await;
+            gossiper.send([pb::gossip_message::Kind::WantCaseId(case_id)]);
+            leaked(&format!("{:?}", gossiper.until_corrected(probe).await), &mut seen);
+        }
+        "Trust/ReadEvidence" => {
+            seen.push(all(client.trust().read_evidence(pb::ReadEvidenceRequest { case_id }).await).await)
+        }
+        "Trust/SubmitManifest" => {
+            seen.push(shown(client.trust().submit_manifest(pb::SubmitManifestRequest { manifest_json: case_id }).await))
+        }
+        "Trust/ListManifests" => seen.push(format!(
+            "{:?}",
+            client.trust().list_manifests(pb::ListManifestsRequest::default()).await.unwrap().into_inner()
+        )),
         _ => panic!("{call} has no row in the confidentiality table; add one"),
     }
     seen.join("\n")
@@ -238,7 +274,8 @@ async fn seat_everyone(cluster: &Cluster, owner: &Client) -> (String, Vec<Caller
 
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_or_file() {
-    let (cluster, _, owner) = Cluster::with_vendor().await;
+    let (cluster, vendor, owner) = Cluster::with_vendor().await;
+    let _validator = cluster.replica(&vendor).await;
     let (case, callers) = seat_everyone(&cluster, &owner).await;
     let first_hidden = owner.fill(&case, 1, LATE).await;
     let probes = [
@@ -249,12 +286,19 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
     let active = &callers[4];
     let look = async || {
         active.replica.client(&active.org).reaches(&case, owner.tail(&case).await).await;
+        let chain = Chain::of(&owner, &case).await;
+        active.replica.client(&active.org).validated(&case, chain.tail()).await;
+        let late: Vec<_> =
+            chain.entries[first_hidden.index as usize..].iter().map(|entry| entry.entry_hash.clone()).collect();
         let mut seen = BTreeMap::new();
         for (place, caller) in callers.iter().enumerate() {
             for (service, node) in [("manager", &cluster.manager), ("replica", &caller.replica)] {
                 let client = node.client(&caller.org);
                 for call in calls(node).await {
-                    seen.insert((place, service, call.clone()), observe(&call, &client, &case, &probes).await);
+                    seen.insert(
+                        (place, service, call.clone()),
+                        observe(&call, &client, &case, &probes, &late, caller.org.identity().manifest()).await,
+                    );
                 }
             }
         }
@@ -285,6 +329,9 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
         assert!(caller.hidden().iter().all(|marker| !seen.contains(marker)), "{row}: {seen}");
         if caller.kind != Kind::Active {
             assert_eq!(*seen, before[key], "{row}: hidden entries have changed what it sees");
+        }
+        if call == "Trust/GetValidations" {
+            assert_eq!(seen.contains(LATE), caller.hidden().is_empty(), "{row}");
         }
         if ["Ledger/GetCase", "Ledger/ListCases", "Ledger/Replay", "CaseManager/Read", "CaseManager/Sync"]
             .contains(&call.as_str())

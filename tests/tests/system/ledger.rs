@@ -204,12 +204,12 @@ async fn cases_are_listed_in_pages_and_watched() {
                 }
             }
         };
-        assert_eq!(names(pb::CaseFilter::Unspecified).await, ["01", "23", "4"]);
-        assert_eq!(names(pb::CaseFilter::Open).await, ["02", "34"]);
+        assert_eq!(names(pb::CaseFilter::Unspecified).await, ["43", "21", "0"]);
+        assert_eq!(names(pb::CaseFilter::Open).await, ["43", "20"]);
         assert_eq!(names(pb::CaseFilter::Closed).await, ["1"]);
     }
     let mut watch = client.ledger().watch_cases(pb::WatchCasesRequest {}).await.unwrap().into_inner();
-    for case in &cases {
+    for case in cases.iter().rev() {
         assert_eq!(&soon("a case", watch.message()).await.unwrap().unwrap().case_id, case);
     }
     let moved = direct.act(&cases[3], note("moves")).await.ledger_position;

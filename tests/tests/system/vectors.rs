@@ -105,3 +105,22 @@ async fn vultrons_examples_are_admitted_once_they_point_at_a_real_case() {
     let participant = client.case(&case).await.participants.remove(2);
     assert_eq!((participant.rm_state.as_str(), participant.vf_state.as_str()), ("ACCEPTED", "VF"));
 }
+
+#[test]
+#[ignore = "needs CASELEDGER_TEST_DATA"]
+fn the_eddsa_jcs_2022_vectors_reproduce() {
+    use caseledger_shared::trust::{SecretKey, proof};
+    let canonical = |name: &str| Canonical::of(&read_json(&format!("eddsa-jcs-2022/{name}.json"))).unwrap();
+    let secret = bs58::decode(&read_json("eddsa-jcs-2022/keyPair.json")["privateKeyMultibase"].as_str().unwrap()[1..])
+        .into_vec()
+        .unwrap();
+    let (key, unsigned, signed) =
+        (SecretKey::from_seed(secret[2..].try_into().unwrap()), canonical("unsigned"), canonical("signedJCS"));
+    assert_eq!(unsigned.as_str(), fs::read_to_string(test_data("eddsa-jcs-2022/canonDocJCS.txt")).unwrap());
+    let options = canonical("proofConfigJCS");
+    assert_eq!(
+        proof::sign(&unsigned.json().object().unwrap(), &key, options.json().object().unwrap().get("created")),
+        signed
+    );
+    assert_eq!(proof::verify(&signed.json().object().unwrap()).unwrap(), Some(key.public()));
+}

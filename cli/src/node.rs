@@ -1,0 +1,153 @@
+//! How nodes are doing: `caseledger node`, `caseledger peers` and `caseledger health`.
+
+use anyhow::Result;
+use caseledger_proto as pb;
+use caseledger_shared::refusal::plain;
+use tonic::{Code, Status};
+
+use crate::{
+    client::{CaseArgs, Client, ServerArgs, all_pages, reach},
+    output::{Confirmation, index, json, say, short_id, short_time, table},
+};
+
+/// See how a node is doing, and settle what it cannot settle itself
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show a node's links and counters, and a replica's cases that need attention
+    Status {
+        /// List every case, not only those with something wrong
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        server: ServerArgs,
+    },
+    /// End a case's FORKED state at a replica, by following whichever chain the manager serves
+    FollowManager {
+        #[command(flatten)]
+        case: CaseArgs,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+}
+
+/// Says what a call needs if the node is of the other kind.
+pub fn only_at(kind: &'static str) -> impl Fn(Status) -> anyhow::Error {
+    move |status| match status.code() {
+        Code::Unimplemented => {
+            anyhow::anyhow!("only a {kind} answers this; name one with --context, or with --server and --audience")
+        }
+        _ => status.into(),
+    }
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Status { all, server } => {
+            let client = Client::connect(&server).await?;
+            let request = |page_token| pb::GetStatusRequest { troubled_only: !all, page_token, case_id: String::new() };
+            let fetch = async |token| Ok(client.replica().get_status(request(token)).await?.into_inner());
+            match all_pages(fetch, |page| &mut page.next_page_token).await {
+                Err(error) if error.downcast_ref().map(Status::code) == Some(Code::Unimplemented) => {
+                    manager_status(&client).await
+                }
+                status => replica_status(&client, status?),
+            }
+        }
+        Command::FollowManager { case, confirmation } => {
+            let (client, case, target) = case.open().await?;
+            confirmation.ask(&format!(
+                "Follow the manager in {:?}, and set aside entries that it once signed if its chain lacks them?",
+                case.name
+            ))?;
+            client
+                .replica()
+                .follow_manager(pb::FollowManagerRequest { case_id: target.id })
+                .await
+                .map_err(only_at("replica"))?;
+            Ok(say!("The replica follows the manager again. `caseledger export` still has the evidence.")?)
+        }
+    }
+}
+
+async fn manager_status(client: &Client) -> Result<()> {
+    let status = client.manager().get_manager_status(pb::GetManagerStatusRequest {}).await?.into_inner();
+    if client.wants_json {
+        return json(&status);
+    }
+    let pb::GetManagerStatusResponse { links, rejects, replays, reseeds, faults } = status;
+    say!("The manager at {} has {links} links.", client.url)?;
+    Ok(say!("Since its start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.")?)
+}
+
+fn replica_status(client: &Client, status: pb::GetStatusResponse) -> Result<()> {
+    if client.wants_json {
+        return json(&status);
+    }
+    let link = status.link().as_str_name().trim_start_matches("LINK_STATE_").to_lowercase();
+    say!("The replica {} at {} is {link}. {}", plain(&status.node_id), client.url, plain(&status.link_error))?;
+    let pb::GetStatusResponse { entries_held, rejects, faults, repairs, .. } = status;
+    say!("Since its start: {entries_held} entries held, {rejects} Rejects, {faults} faults, {repairs} repairs.")?;
+    if status.cases.is_empty() {
+        return Ok(say!("No case needs attention.")?);
+    }
+    let rows = status.cases.iter().map(|case| {
+        let state = case.state().as_str_name().trim_start_matches("CASE_CONDITION_").into();
+        [short_id(&case.case_id), state, index(&case.ledger_position), case.held().to_string(), case.detail.clone()]
+    });
+    Ok(table(["CASE", "STATE", "LAST ENTRY", "HELD", "WHY"], rows)?)
+}
+
+/// Show how far each node of a case's participants has got. It asks the manager
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  caseledger peers 'Overflow in libexample' --server https://manager.example:50051 --audience https://manager.example"
+)]
+pub struct PeersArgs {
+    #[command(flatten)]
+    case: CaseArgs,
+}
+
+pub async fn peers(args: PeersArgs) -> Result<()> {
+    let (client, _, target) = args.case.open().await?;
+    let request = |page_token| pb::ListPeersRequest { case_id: target.id.clone(), page_token };
+    let fetch =
+        async |token| Ok(client.manager().list_peers(request(token)).await.map_err(only_at("manager"))?.into_inner());
+    let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
+    if client.wants_json {
+        return json(&all);
+    }
+    let rows = all.peers.iter().map(|peer| {
+        let (node, link) = if peer.node.is_empty() {
+            ("-".into(), "-")
+        } else {
+            (short_id(&peer.node), if peer.connected { "up" } else { "down" })
+        };
+        [
+            peer.actor.clone(),
+            node,
+            link.into(),
+            index(&peer.acknowledged_position),
+            peer.lag().to_string(),
+            short_time(&peer.last_contact),
+        ]
+    });
+    Ok(table(["ACTOR", "NODE", "LINK", "HAS UP TO", "LAG", "LAST HEARD"], rows)?)
+}
+
+/// Exit 0 if a node is serving. It needs no identity
+#[derive(clap::Args)]
+pub struct HealthArgs {
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub async fn health(args: HealthArgs) -> Result<()> {
+    let (channel, url, shown) = reach(&args.server.resolve()?).await?;
+    let answer = tonic_health::pb::health_client::HealthClient::new(channel)
+        .check(tonic_health::pb::HealthCheckRequest::default())
+        .await?;
+    if answer.get_ref().status() != tonic_health::pb::health_check_response::ServingStatus::Serving {
+        return Err(Status::unavailable(format!("{url} is up, but cannot write; see its log")).into());
+    }
+    Ok(say!("{url} is serving, as a node of {}", shown.actor)?)
+}

@@ -1,0 +1,136 @@
+//! `caseledger verify`.
+
+use std::{
+    collections::BTreeSet,
+    io::BufRead,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use caseledger_shared::{chain::ActorId, export::Line, serve::identity_files::read_manifest, trust::PublicKey};
+use rayon::prelude::*;
+
+use crate::{
+    audit::{Audit, Checked},
+    input,
+    output::{say, table},
+};
+
+/// Lines are checked on all cores, this much at a time.
+const CHUNK_BYTES: usize = 4 << 20;
+/// Twice an entry at its limit, for white space and escapes that an editor may add.
+const LINE_BYTES_MAX: u64 = 8 << 20;
+
+/// Check an export offline. Exits 0 only if all of it verifies and the manager has signed its end
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  caseledger verify case.jsonl --pin manager.json --pin https://vendor.example=HEX")]
+pub struct Args {
+    /// The export, or - for standard input
+    file: PathBuf,
+    /// A master key that you trust already: the actor's manifest.json, or ACTOR=HEX. May be repeated
+    #[arg(long, env = "CASELEDGER_PIN", value_name = "PIN", value_delimiter = ',')]
+    pin: Vec<String>,
+}
+
+fn read_pin(pin: &str) -> Result<(ActorId, PublicKey)> {
+    match pin.rsplit_once('=').filter(|_| !Path::new(pin).exists()) {
+        Some((actor, master)) => Ok((actor.parse()?, master.to_lowercase().parse()?)),
+        None => read_manifest(Path::new(pin)).map(|manifest| (manifest.actor.clone(), manifest.master_key)),
+    }
+}
+
+/// The next lines that are not blank, with their numbers.
+fn next_chunk(reader: &mut dyn BufRead, number: &mut u64) -> Result<Vec<(u64, String)>> {
+    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    while bytes < CHUNK_BYTES {
+        let mut line = String::new();
+        if std::io::Read::take(&mut *reader, LINE_BYTES_MAX)
+            .read_line(&mut line)
+            .with_context(|| format!("line {}", *number + 1))?
+            == 0
+        {
+            break;
+        }
+        *number += 1;
+        ensure!((line.len() as u64) < LINE_BYTES_MAX, "line {number} is over the limit of 8 MiB");
+        if !line.trim().is_empty() {
+            bytes += line.len() + 256;
+            chunk.push((*number, line));
+        }
+    }
+    Ok(chunk)
+}
+
+/// Returns the audit, and the number of the last line that held an entry.
+fn audit(reader: &mut dyn BufRead) -> Result<(Audit, u64)> {
+    let (mut audit, mut number, mut last_entry) = (None::<Audit>, 0, 0);
+    loop {
+        let chunk = next_chunk(reader, &mut number)?;
+        if chunk.is_empty() {
+            let mut audit = audit.context("the file is empty")?;
+            audit.end_evidence().with_context(|| format!("after line {number}"))?;
+            return Ok((audit, last_entry));
+        }
+        for (number, line) in
+            chunk.into_par_iter().map(|(number, line)| (number, Checked::parse(line.trim()))).collect::<Vec<_>>()
+        {
+            if matches!(line, Ok(Checked::Entry(_))) {
+                last_entry = number;
+            }
+            let taken = line.and_then(|line| match (&mut audit, line) {
+                (Some(audit), line) => audit.take(line),
+                (None, Checked::Other(ref line)) if let Line::Seed(seed) = &**line => {
+                    Audit::new(seed.clone()).map(|new| audit = Some(new))
+                }
+                (None, _) => bail!("an export starts with its CaseSeed"),
+            });
+            taken.with_context(|| format!("line {number}"))?;
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let pins = args.pin.iter().map(|pin| read_pin(pin)).collect::<Result<BTreeSet<_>>>()?;
+    let (audit, last_entry) = audit(&mut input::open(&args.file)?)?;
+    let (tail, signed) = (audit.tail, audit.manager_signed());
+    ensure!(tail.index >= 0, "the export has no entries");
+    audit.check_pins(&pins)?;
+    say!(
+        "{}: {} entries follow the chain and the case's rules. The tail is {}.\n",
+        audit.state.seed.case,
+        i64::from(tail.index) + 1,
+        tail.hash
+    )?;
+    let rows = audit.signers.iter().map(|(seat @ (actor, master), signer)| {
+        let trust = if pins.contains(seat) {
+            "pinned"
+        } else if Some(actor) == audit.manager() {
+            "not pinned"
+        } else {
+            "the manager vouches"
+        };
+        let through = signer.validated_through.map_or("-".into(), |index| index.to_string());
+        [
+            actor.to_string(),
+            master.to_string(),
+            trust.into(),
+            through,
+            signer.signed_acts.to_string(),
+            signer.unsigned_acts.to_string(),
+        ]
+    });
+    table(["ACTOR", "MASTER KEY", "KEY", "SIGNED UP TO", "SIGNED ACTS", "UNSIGNED ACTS"], rows)?;
+    match audit.validated() {
+        Some(index) => say!("\nA quorum of validators has signed up to entry {index}."),
+        None => say!("\nNo entry has a quorum of validators."),
+    }?;
+    if let Some((low, high)) = audit.forks.first() {
+        bail!("FORK confirmed: the manager has signed both {low} and {high}, which cannot lie on one chain");
+    }
+    ensure!(
+        signed == tail.index,
+        "line {last_entry}: the manager has signed up to entry {signed}, but the entries go on to {}",
+        tail.index
+    );
+    Ok(say!("The manager has signed all of it.")?)
+}

@@ -1,0 +1,228 @@
+//! Catching a manager that signs two histories, and never giving up what it has signed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Base, Service, votes::Fit};
+use crate::{
+    chain::{CaseId, Entry, Position, Seed},
+    export::Line,
+    refusal::Result,
+    require,
+    trust::{ForkProof, Validation},
+};
+
+const FORKS: &str = "fork/";
+/// What may be kept, in all, of other chains' entries while their validation is awaited.
+const RIVAL_BYTES_MAX: usize = 32 << 20;
+const PAGE_BYTES: usize = 256 << 10;
+
+/// What has been seen of a chain that may not be this node's.
+#[derive(Default)]
+struct Rival {
+    /// The nearest validation by the manager that this chain does not hold, or not yet.
+    vote: Option<Validation>,
+    /// A run that leaves this chain at or before its signed position, from the index after that.
+    entries: Vec<Entry>,
+}
+
+#[derive(Default)]
+pub(super) struct Forks {
+    rivals: BTreeMap<CaseId, Rival>,
+    rival_bytes: usize,
+    /// The cases that await their operator's decision.
+    undecided: BTreeSet<CaseId>,
+    disputed: BTreeSet<CaseId>,
+    /// At a manager: its own validations of what it no longer holds.
+    lost: Vec<Validation>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Fork {
+    /// How many the case has had.
+    number: u32,
+    /// The manager-signed position on this node's chain, and the one that contradicts it.
+    own: Position,
+    other: Position,
+    is_decided: bool,
+}
+
+impl Base {
+    pub(super) fn load_forks(&mut self) -> Result<()> {
+        for (case, _) in self.store.scan_all::<Fork>(FORKS)?.into_iter().filter(|(_, fork)| !fork.is_decided) {
+            self.forks.undecided.insert(case.parse()?);
+        }
+        Ok(())
+    }
+
+    fn fork(&self, case: CaseId) -> Result<Option<Fork>> {
+        self.store.get(&format!("{FORKS}{case}"))
+    }
+
+    pub fn is_forked(&self, case: CaseId) -> bool {
+        self.forks.undecided.contains(&case)
+    }
+
+    /// Whether the case is forked, or was disputed when it last moved.
+    pub fn is_doubted(&self, case: CaseId) -> bool {
+        self.is_forked(case) || self.forks.disputed.contains(&case)
+    }
+
+    pub(super) fn review_dispute(&mut self, case: CaseId) -> Result<()> {
+        match self.dispute(case)? {
+            Some(dispute) if self.forks.disputed.insert(case) => tracing::warn!(%case, "disputed: {dispute}"),
+            Some(_) => {}
+            None => _ = self.forks.disputed.remove(&case),
+        }
+        Ok(())
+    }
+
+    pub fn describe_fork(&self, case: CaseId) -> Result<Option<String>> {
+        let describe = |Fork { own, other, .. }| {
+            format!("the manager has signed both {own} and {other}, which cannot lie on one chain")
+        };
+        Ok(self.fork(case)?.map(describe))
+    }
+
+    /// The operator's way out: follow whichever chain the manager serves. The evidence stays.
+    pub fn decide_fork(&mut self, case: CaseId) -> Result<()> {
+        let fork = self.fork(case)?.filter(|_| self.forks.undecided.remove(&case));
+        require!(fork.is_some(), WrongState, "{case} is not forked here");
+        self.store.put(format!("{FORKS}{case}"), &fork.map(|fork| Fork { is_decided: true, ..fork }));
+        self.reconsider(case);
+        Ok(())
+    }
+
+    /// Sets aside the entries after `keep`, unless the manager has signed any of them. Returns whether it did.
+    pub fn rewind(&mut self, seed: Seed, keep: Position) -> Result<bool> {
+        let case = seed.case;
+        let waived = self.fork(case)?.filter(|fork| fork.is_decided).map(|fork| fork.own);
+        if self
+            .managers_vote(case)?
+            .is_some_and(|signed| signed.index() > keep.index && Some(signed.ledger_position) != waived)
+        {
+            return Ok(false);
+        }
+        self.store.rewind(seed, keep.index)?;
+        self.drop_votes_after(case, keep)?;
+        self.drop_rival_entries(case);
+        self.miss_everywhere(case, keep.index + 1);
+        Ok(true)
+    }
+
+    pub fn take_lost(&mut self) -> Vec<Validation> {
+        std::mem::take(&mut self.forks.lost)
+    }
+
+    pub(super) fn note_rival_vote(&mut self, vote: Validation) -> Result<()> {
+        let case = vote.case_id;
+        if self.service == Service::Manager {
+            self.forks.lost.push(vote);
+        } else if self.store.case(case)?.is_some() && !self.is_forked(case) {
+            let is_known = self.fork(case)?.is_some_and(|fork| vote.index() <= fork.own.index.max(fork.other.index));
+            let nearest = &mut self.forks.rivals.entry(case).or_default().vote;
+            if !is_known && nearest.as_ref().is_none_or(|nearest| vote.index() < nearest.index()) {
+                *nearest = Some(vote);
+            }
+            self.examine_rival(case)?;
+        }
+        Ok(())
+    }
+
+    /// Takes note of an entry that does not fit this chain. It may be part of a proof.
+    pub fn note_rival_entry(&mut self, entry: &Entry) -> Result<()> {
+        let case = entry.case;
+        let Some(signed) = self.managers_vote(case)?.map(|vote| vote.ledger_position) else { return Ok(()) };
+        if entry.predecessor().index == signed.index && entry.predecessor() != signed {
+            self.drop_rival_entries(case);
+        } else if self.forks.rivals.get(&case).and_then(|rival| rival.entries.last()).map(Entry::position)
+            != Some(entry.predecessor())
+        {
+            return Ok(());
+        }
+        if self.forks.rival_bytes + rival_cost(entry) <= RIVAL_BYTES_MAX {
+            self.forks.rival_bytes += rival_cost(entry);
+            self.forks.rivals.entry(case).or_default().entries.push(entry.clone());
+        }
+        self.examine_rival(case)
+    }
+
+    fn drop_rival_entries(&mut self, case: CaseId) -> Vec<Entry> {
+        let entries =
+            self.forks.rivals.get_mut(&case).map(|rival| std::mem::take(&mut rival.entries)).unwrap_or_default();
+        self.forks.rival_bytes -= entries.iter().map(rival_cost).sum::<usize>();
+        entries
+    }
+
+    fn drop_rival(&mut self, case: CaseId) -> Vec<Entry> {
+        let entries = self.drop_rival_entries(case);
+        self.forks.rivals.remove(&case);
+        entries
+    }
+
+    /// Sees whether the waiting validation has turned out to be on this chain, or provably on another.
+    pub(super) fn examine_rival(&mut self, case: CaseId) -> Result<()> {
+        let Some(other) = self.forks.rivals.get(&case).and_then(|rival| rival.vote.clone()) else { return Ok(()) };
+        let fit = self.fit(&other)?;
+        if matches!(fit, Fit::News | Fit::Idle) {
+            self.drop_rival(case);
+            return if fit == Fit::News { self.count(&other, None) } else { Ok(()) };
+        }
+        let Some(own) = self.managers_vote(case)? else { return Ok(()) };
+        if ForkProof::new(&own, &other).is_ok_and(|proof| proof.is_complete()) {
+            self.record_fork(&own, &other, Vec::new())
+        } else if other.index() < own.index() {
+            let entries =
+                (other.index() + 1..=own.index()).map(|index| self.store.entry(case, index)).collect::<Result<_>>()?;
+            self.record_fork(&own, &other, entries)
+        } else {
+            let (run, count) = (&self.forks.rivals[&case].entries, (other.index() - own.index()) as usize);
+            let is_proof = run.get(count.wrapping_sub(1)).map(Entry::position) == Some(other.ledger_position)
+                && run[0].predecessor() != own.ledger_position;
+            if is_proof { self.record_fork(&own, &other, run[..count].to_vec()) } else { Ok(()) }
+        }
+    }
+
+    fn record_fork(&mut self, own: &Validation, other: &Validation, entries: Vec<Entry>) -> Result<()> {
+        let (case, (low, high)) = (own.case_id, if own.index() <= other.index() { (own, other) } else { (other, own) });
+        let number = self.fork(case)?.map_or(1, |before| before.number + 1);
+        let mut lines = Vec::new();
+        for vote in [low, high] {
+            lines.extend(self.manifest_at(&vote.master_key, vote.sequence)?.map(Line::Manifest));
+        }
+        lines.push(Line::Fork { low: low.clone(), high: high.clone() });
+        let mut lines = lines.into_iter().chain(entries.into_iter().map(Line::ForkEntry)).map(|line| line.to_json());
+        for page in 0_u32.. {
+            let (mut some, mut bytes) = (Vec::new(), 0);
+            while bytes < PAGE_BYTES
+                && let Some(line) = lines.next()
+            {
+                bytes += line.len();
+                some.push(line);
+            }
+            if some.is_empty() {
+                break;
+            }
+            self.store.put(format!("evidence/{case}/{number:08x}{page:08x}"), &some);
+        }
+        self.store.put(
+            format!("{FORKS}{case}"),
+            &Fork { number, own: own.ledger_position, other: other.ledger_position, is_decided: false },
+        );
+        self.forks.undecided.insert(case);
+        self.drop_rival(case);
+        tracing::error!(%case, "FORKED: {}; this replica keeps its chain until its operator decides", self.describe_fork(case)?.unwrap_or_default());
+        Ok(())
+    }
+
+    /// The next page of the case's evidence, as lines of an export, and the token to go on from.
+    pub fn evidence(&self, case: CaseId, after: &str) -> Result<Option<(String, Vec<String>)>> {
+        Ok(self.store.scan(&format!("evidence/{case}/"), after, 1)?.pop())
+    }
+}
+
+fn rival_cost(entry: &Entry) -> usize {
+    entry.payload.as_str().len() + entry.object_id.len() + entry.semantic_type.len() + 256
+}

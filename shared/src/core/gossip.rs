@@ -1,0 +1,250 @@
+//! A node's gossip connections, and what it sends on them: validations to those who may see them, and manifests.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    task::{Poll, Waker},
+    time::Duration,
+};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Allowance, Base, LinkId, Outlet, Service};
+use crate::{
+    case::Participant,
+    chain::{ActorId, CaseId, Position},
+    protocol::Gossip,
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+    store::Case,
+    trust::{Manifest, PublicKey, RepairLedger, Validation},
+};
+
+/// A poll ends with the case that takes it past this.
+const POLL_MESSAGES: usize = 256;
+/// Enough to repair every master of a large case at once. Past it, an actor draws one repair a second, however often
+/// it overflows its ledger or reconnects.
+const REPAIR_BURST: u32 = 512;
+/// Bounds what a peer can make a node remember with validations of cases that never come.
+const MISSED_CASES_MAX: usize = 200_000;
+
+pub(super) struct Connection {
+    actor: ActorId,
+    master: PublicKey,
+    repairs: RepairLedger,
+    /// Singletons to send.
+    manifests: Vec<Manifest>,
+    tombstones_sent: HashSet<PublicKey>,
+    /// Validations to send: one master's, or with no master all of the case's.
+    votes: BTreeSet<(CaseId, Option<PublicKey>)>,
+    /// How far the walk through the peer's cases has got, after a connect.
+    walk: Option<String>,
+    /// The cases whose validations came too early, each with the index at which to ask for them again.
+    missed: HashMap<CaseId, i32>,
+    wants: BTreeSet<CaseId>,
+    sender: Outlet,
+}
+
+impl Connection {
+    /// The peer's seat, and the last entry that it may see. The seat must be that of the master which it has proved.
+    fn view<'a>(&self, case: &'a Case) -> Option<(&'a Participant, Position)> {
+        let is_its_own =
+            |seat: &&Participant| seat.manifest.as_ref().is_some_and(|manifest| manifest.master_key == self.master);
+        case.state.participant(&self.actor).filter(is_its_own).zip(case.horizon(&self.actor))
+    }
+
+    fn send(&mut self, manifest: &Manifest) {
+        if !manifest.is_revocation() || self.tombstones_sent.insert(manifest.master_key) {
+            self.manifests.push(manifest.clone());
+            self.sender.wake();
+        }
+    }
+
+    fn queue(&mut self, case: CaseId, master: Option<PublicKey>) {
+        self.votes.insert((case, master));
+        self.sender.wake();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Connections {
+    open: BTreeMap<LinkId, Connection>,
+    repair_allowances: HashMap<ActorId, Allowance>,
+}
+
+fn closed() -> Refusal {
+    refusal!(Stopping, "the gossip connection is closed")
+}
+
+impl Base {
+    /// `peer` is the manifest whose key the other end has proved.
+    pub fn open_gossip(&mut self, id: LinkId, peer: &Manifest) {
+        let (repairs, manifests, tombstones_sent, votes, missed, wants, sender) = Default::default();
+        let (actor, master, walk) = (peer.actor.clone(), peer.master_key, Some(String::new()));
+        let mut connection =
+            Connection { actor, master, repairs, manifests, tombstones_sent, votes, walk, missed, wants, sender };
+        // There is no dump of the wallet: whom this node knows is confidential, and a dump only grows.
+        connection.send(self.identity.manifest());
+        if self.service == Service::Replica && self.manager.master_key == master {
+            self.announced.iter().for_each(|revocation| connection.send(revocation));
+        }
+        self.gossip.open.insert(id, connection);
+    }
+
+    pub fn close_gossip(&mut self, id: LinkId) {
+        self.gossip.open.remove(&id);
+    }
+
+    /// What to send next. An error ends the connection.
+    pub fn poll_gossip(&mut self, id: LinkId, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
+        let peer = self.gossip.open.get(&id).ok_or_else(closed)?;
+        let actor = peer.actor.clone();
+        require_live(self.wallet.of_master(&peer.master), &actor)?;
+        self.walk(id, &actor)?;
+        let mut messages = Vec::new();
+        while messages.len() < POLL_MESSAGES
+            && let Some((case, master)) = self.connection(id)?.votes.pop_first()
+        {
+            let Some((_, horizon)) = self.store.case(case)?.and_then(|case| self.gossip.open[&id].view(case)) else {
+                continue;
+            };
+            let votes = match master {
+                None => self.visible_votes(case, &actor)?,
+                Some(master) => Vec::from_iter(
+                    self.vote(case, &master)?
+                        .filter(|vote| vote.index() <= horizon.index)
+                        .map(|vote| self.paired(vote))
+                        .transpose()?,
+                ),
+            };
+            let paired = |(vote, manifest): (Validation, Option<Manifest>)| {
+                Gossip::Validation(Box::new(((*vote).clone(), manifest.as_deref().cloned())))
+            };
+            messages.extend(votes.into_iter().map(paired));
+        }
+        let connection = self.connection(id)?;
+        messages
+            .splice(0..0, connection.manifests.drain(..).map(|manifest| Gossip::Manifests(vec![(*manifest).clone()])));
+        messages.extend(std::iter::from_fn(|| connection.wants.pop_first()).take(POLL_MESSAGES).map(Gossip::Want));
+        match (messages.is_empty(), &connection.walk) {
+            (false, _) => return Poll::Ready(Ok(messages)),
+            (true, None) => connection.sender.wait(waker),
+            (true, Some(_)) => waker.wake_by_ref(),
+        }
+        Poll::Pending
+    }
+
+    fn connection(&mut self, id: LinkId) -> Result<&mut Connection> {
+        self.gossip.open.get_mut(&id).ok_or_else(closed)
+    }
+
+    /// Queues the latest validations of the next shared cases, and the tombstones that concern them.
+    fn walk(&mut self, id: LinkId, actor: &ActorId) -> Result<()> {
+        let connection = self.gossip.open.get_mut(&id).ok_or_else(closed)?;
+        let Some(after) = connection.walk.take_if(|_| connection.votes.is_empty()) else { return Ok(()) };
+        for (token, id) in self.store.cases_of(actor, &after, POLL_MESSAGES)? {
+            connection.walk = Some(token);
+            let Some(case) = self.store.case(id)? else { continue };
+            let Some((_, horizon)) = connection.view(case) else { continue };
+            connection.queue(id, None);
+            let known = case.state.participants.iter().filter(|seat| seat.seated <= horizon.index);
+            let retained = known.filter_map(|seat| self.wallet.of_master(&seat.manifest.as_ref()?.master_key));
+            retained.filter(|manifest| manifest.is_revocation()).for_each(|tombstone| connection.send(tombstone));
+        }
+        Ok(())
+    }
+
+    /// Passes a new validation on to everyone else who may see it. A peer whose access has changed after
+    /// `signed_before` gets all of the case's, since it has just joined or just been cut off.
+    pub(super) fn relay(&mut self, vote: &Validation, signed_before: i32, source: Option<LinkId>) -> Result<()> {
+        let Some(case) = self.store.case(vote.case_id)? else { return Ok(()) };
+        for (_, connection) in self.gossip.open.iter_mut().filter(|(id, _)| Some(**id) != source) {
+            match connection.view(case) {
+                Some((seat, _)) if seat.access_changed > signed_before => connection.queue(vote.case_id, None),
+                Some((_, horizon)) if vote.index() <= horizon.index => {
+                    connection.queue(vote.case_id, Some(vote.master_key))
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes a new revocation on to those who share a case with its actor.
+    pub(super) fn relay_revocation(&mut self, tombstone: &Manifest) -> Result<()> {
+        for (_, id) in self.store.cases_of(&tombstone.actor, "", usize::MAX)? {
+            let Some(case) = self.store.case(id)? else { continue };
+            let seated = case.state.participant(&tombstone.actor).map_or(i32::MAX, |seat| seat.seated);
+            let knowing = self
+                .gossip
+                .open
+                .values_mut()
+                .filter(|peer| peer.view(case).is_some_and(|(_, horizon)| seated <= horizon.index));
+            knowing.for_each(|connection| connection.send(tombstone));
+        }
+        // A connection with the revoked master itself must find that it has ended.
+        self.gossip.open.values_mut().for_each(|connection| connection.sender.wake());
+        Ok(())
+    }
+
+    pub(super) fn announce_own_manifest(&mut self) {
+        self.gossip.open.values_mut().for_each(|connection| connection.send(self.identity.manifest()));
+    }
+
+    /// The one way in which a manifest goes out as a repair.
+    pub(super) fn send_repair(&mut self, id: LinkId, manifest: Manifest, now: Duration) {
+        let Connections { open, repair_allowances } = &mut self.gossip;
+        let Some(connection) = open.get_mut(&id).filter(|connection| connection.repairs.allows(&manifest)) else {
+            return;
+        };
+        let allowance = repair_allowances
+            .entry(connection.actor.clone())
+            .or_insert(Allowance::new(REPAIR_BURST, Duration::from_secs(1)));
+        // What a peer does not read must not pile up either.
+        if connection.manifests.len() < REPAIR_BURST as usize && allowance.take(now) {
+            connection.repairs.record(&manifest);
+            connection.manifests.push(manifest);
+            connection.sender.wake();
+        }
+    }
+
+    pub(super) fn answer_want(&mut self, id: LinkId, case: CaseId) -> Result<()> {
+        if self.store.case(case)?.is_some() {
+            self.connection(id)?.queue(case, None);
+        }
+        Ok(())
+    }
+
+    /// Remembers to ask the connection for the case's validations once the chain here reaches `index`.
+    pub(super) fn note_missed(&mut self, id: LinkId, case: CaseId, index: i32) -> Result<()> {
+        let missed = &mut self.connection(id)?.missed;
+        if missed.len() < MISSED_CASES_MAX {
+            missed.entry(case).and_modify(|nearest| *nearest = index.min(*nearest)).or_insert(index);
+        }
+        Ok(())
+    }
+
+    /// Has every connection asked for the case's validations once the chain here reaches `index`.
+    pub(super) fn miss_everywhere(&mut self, case: CaseId, index: i32) {
+        self.gossip.open.values_mut().for_each(|connection| _ = connection.missed.insert(case, index));
+    }
+
+    pub(super) fn note_moved(&mut self, id: CaseId) -> Result<()> {
+        self.examine_rival(id)?;
+        for connection in self.gossip.open.values_mut() {
+            let Some(index) = connection.missed.get(&id) else { continue };
+            // Asking names the case, so only a peer that is known to be in it is asked.
+            if self.store.case(id)?.is_some_and(|case| case.tail.index >= *index && connection.view(case).is_some()) {
+                connection.missed.remove(&id);
+                connection.wants.insert(id);
+                connection.sender.wake();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn require_live(retained: Option<&Manifest>, actor: &ActorId) -> Result<()> {
+    require!(!retained.is_some_and(Manifest::is_revocation), KeySuperseded, "the master key of {actor} is revoked");
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! Each master's latest validation of each case, and the position that a quorum has reached.
+
+use foldhash::HashMap;
+
+use super::{Base, LinkId, Service};
+use crate::{
+    chain::{ActorId, CaseId, Position},
+    refusal::Result,
+    trust::{Manifest, PublicKey, UncheckedValidation, Validation},
+};
+
+/// How far a case is signed, as far as one caller may see it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signed {
+    pub by_manager: Option<Position>,
+    pub by_quorum: Option<Position>,
+}
+
+/// How a validation relates to this node's copy of its case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fit {
+    /// The case is not here, or does not reach that far.
+    Ahead,
+    OtherChain,
+    /// It says nothing new, or its master is no validator of the case.
+    Idle,
+    News,
+}
+
+fn votes_prefix(case: CaseId) -> String {
+    format!("vote/{case}/")
+}
+
+fn validated_name(case: CaseId) -> String {
+    format!("validated/{case}")
+}
+
+impl Base {
+    pub fn vote(&self, case: CaseId, master: &PublicKey) -> Result<Option<Validation>> {
+        self.store.get(&format!("{}{master}", votes_prefix(case)))
+    }
+
+    pub(super) fn votes(&self, case: CaseId) -> Result<Vec<Validation>> {
+        Ok(self.store.scan_all(&votes_prefix(case))?.into_iter().map(|(_, vote)| vote).collect())
+    }
+
+    /// The master of the case's manager, as its ledger has it.
+    pub(super) fn manager_of(&mut self, case: CaseId) -> Result<Option<PublicKey>> {
+        Ok(self.store.case(case)?.and_then(|case| Some(case.state.manager()?.manifest.as_ref()?.master_key)))
+    }
+
+    /// The manager's latest validation on this node's chain.
+    pub fn managers_vote(&mut self, case: CaseId) -> Result<Option<Validation>> {
+        self.manager_of(case)?.map_or(Ok(None), |master| self.vote(case, &master))
+    }
+
+    pub(super) fn fit(&mut self, vote: &UncheckedValidation) -> Result<Fit> {
+        let Some(case) = self.store.case(vote.case_id)? else { return Ok(Fit::Ahead) };
+        let is_validator = case.state.has_validated_with(&vote.master_key);
+        if case.state.seed.genesis().hash != vote.genesis_hash {
+            return Ok(Fit::OtherChain);
+        }
+        if vote.index() > case.tail.index {
+            return Ok(Fit::Ahead);
+        }
+        if !self.store.holds(vote.case_id, vote.ledger_position)? {
+            return Ok(Fit::OtherChain);
+        }
+        let rank = |vote: &UncheckedValidation| (vote.index(), vote.sequence);
+        let is_news =
+            is_validator && self.vote(vote.case_id, &vote.master_key)?.is_none_or(|held| rank(&held) < rank(vote));
+        Ok(if is_news { Fit::News } else { Fit::Idle })
+    }
+
+    /// Keeps and relays a validation that is news. `source` is the connection that brought it.
+    pub(super) fn count(&mut self, vote: &Validation, source: Option<LinkId>) -> Result<()> {
+        let case = vote.case_id;
+        let is_managers = self.manager_of(case)? == Some(vote.master_key);
+        let signed_before =
+            if is_managers { self.vote(case, &vote.master_key)?.map_or(-1, |held| held.index()) } else { i32::MAX };
+        self.store.put(format!("{}{}", votes_prefix(case), vote.master_key), vote);
+        self.notary.untallied.insert(case);
+        self.relay(vote, signed_before, source)?;
+        if is_managers && self.service == Service::Replica {
+            self.notary.look_at(case);
+        }
+        Ok(())
+    }
+
+    /// Moves the validated position on, if a quorum has. It never moves back.
+    pub(super) fn tally(&mut self, case: CaseId) -> Result<()> {
+        let is_live = |vote: &Validation| !self.wallet.of_master(&vote.master_key).is_some_and(Manifest::is_revocation);
+        let votes: HashMap<_, _> =
+            self.votes(case)?.into_iter().filter(is_live).map(|vote| (vote.master_key, vote.index())).collect();
+        let above = self.store.get::<Position>(&validated_name(case))?.map_or(-1, |validated| validated.index);
+        let index = self
+            .store
+            .case(case)?
+            .and_then(|case| case.state.validated_index(above, |master| votes.get(master).copied()));
+        if let Some(position) = index.map(|index| self.store.position_at(case, index)).transpose()?.flatten() {
+            self.store.put(validated_name(case), &position);
+        }
+        Ok(())
+    }
+
+    pub fn signed(&mut self, case: CaseId, horizon: Position) -> Result<Signed> {
+        let visible = |position: Position| position.min(horizon);
+        let by_manager = self.managers_vote(case)?.map(|vote| visible(vote.ledger_position));
+        Ok(Signed { by_manager, by_quorum: self.store.get(&validated_name(case))?.map(visible) })
+    }
+
+    /// The validations that `actor` may see, each with its manifest if that is at hand. The manager signs a cut-off
+    /// for whoever may see no further.
+    pub fn visible_votes(&mut self, id: CaseId, actor: &ActorId) -> Result<Vec<(Validation, Option<Manifest>)>> {
+        let (seed, horizon) =
+            self.store.visible(id, actor).map(|(case, horizon)| (case.state.seed.clone(), horizon))?;
+        let mut visible = Vec::new();
+        for vote in self.votes(id)? {
+            if vote.index() <= horizon.index {
+                visible.push(self.paired(vote)?);
+            } else if self.service == Service::Manager
+                && vote.master_key == self.identity.manifest().master_key
+                && self.may_sign()
+            {
+                visible.push(self.paired(self.identity.validate(&seed, horizon))?);
+            }
+        }
+        Ok(visible)
+    }
+
+    pub(super) fn paired(&self, vote: Validation) -> Result<(Validation, Option<Manifest>)> {
+        let manifest = self.manifest_at(&vote.master_key, vote.sequence)?;
+        Ok((vote, manifest))
+    }
+
+    /// Forgets the validations of entries after `keep`, which are about to be set aside.
+    pub(super) fn drop_votes_after(&mut self, case: CaseId, keep: Position) -> Result<()> {
+        for vote in self.votes(case)?.into_iter().filter(|vote| vote.index() > keep.index) {
+            if vote.master_key == self.identity.manifest().master_key {
+                self.store.put(super::signing::abandoned_name(case), &vote);
+            }
+            self.store.forget(format!("{}{}", votes_prefix(case), vote.master_key));
+        }
+        if self.store.get::<Position>(&validated_name(case))?.is_some_and(|validated| validated.index > keep.index) {
+            self.store.forget(validated_name(case));
+        }
+        Ok(())
+    }
+}

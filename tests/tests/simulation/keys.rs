@@ -1,0 +1,128 @@
+//! Rotations, revocations, and a manager that signs a second history for one replica.
+
+use caseledger_proto::{self as pb, manager_message::Kind as Down};
+use caseledger_shared::{
+    chain::Entry,
+    core::Core,
+    export::Line,
+    protocol::Gossip,
+    serve::wire::entry_to_wire,
+    trust::{ForkProof, Manifest},
+};
+use caseledger_tests::forged_note;
+
+use crate::world::{ORGANISATIONS, World, identity, key};
+
+impl World {
+    /// The files change at once. Each node notices them in its own time.
+    pub fn rotate(&mut self) {
+        let owner = self.random.usize(..=ORGANISATIONS);
+        let files = self.organisations.get_mut(owner).unwrap_or(&mut self.manager.identity);
+        *files = identity(owner, files.manifest().sequence + 1);
+        let (files, sites) = (files.clone(), self.sites.iter_mut().filter(|site| site.organisation == owner));
+        sites.for_each(|site| site.machine.identity = files.clone());
+    }
+
+    pub fn revoke(&mut self) {
+        let owner = self.random.usize(..ORGANISATIONS);
+        let revocation = Manifest::revocation(self.organisations[owner].actor().clone(), &key(owner, 0)).unwrap();
+        if let Some(manager) = &mut self.manager.core {
+            _ = manager.base().admit(&revocation).unwrap();
+            manager.follow_up_keys(self.now).unwrap();
+        }
+    }
+
+    pub fn sign_second_history(&mut self, place: usize) {
+        let site = &mut self.sites[place];
+        let (Some(case), Some(replica), Some(_)) =
+            (self.random.choice(&self.cases).copied(), &mut site.machine.core, &site.link)
+        else {
+            return;
+        };
+        let Some((seed, tail)) =
+            replica.base().store.case(case).unwrap().map(|case| (case.state.seed.clone(), case.tail))
+        else {
+            return;
+        };
+        let Ok(last) = replica.base().store.entry(case, tail.index.max(0)) else { return };
+        let entry = forged_note(&entry_to_wire(last, true), site.machine.identity.actor().as_str());
+        let vote = self.manager.identity.validate(&seed, Entry::try_from(entry.clone()).unwrap().position());
+        self.oracle.cheated.insert((place, case));
+        self.deliver_down(place, pb::ManagerMessage { kind: Some(Down::Announce(entry)) });
+        let paired = ((*vote).clone(), Some((**self.manager.identity.manifest()).clone()));
+        self.gossip_down(place, Gossip::Validation(Box::new(paired)).into());
+    }
+
+    /// No replica gives up what the manager has signed, or accuses a manager that is honest with it.
+    pub fn check_signed(&mut self, place: usize) {
+        let Some(replica) = &mut self.sites[place].machine.core else {
+            return self.oracle.signed.retain(|(site, _), _| *site != place);
+        };
+        for &case in &self.cases {
+            let base = replica.base();
+            if let Some(before) = self.oracle.signed.get(&(place, case)) {
+                assert!(base.store.holds(case, *before).unwrap(), "a replica has given up a signed entry");
+            }
+            assert!(
+                !base.is_forked(case) || self.oracle.cheated.contains(&(place, case)),
+                "an honest manager is accused"
+            );
+            if let Some(vote) = base.managers_vote(case).unwrap() {
+                self.oracle.signed.insert((place, case), vote.ledger_position);
+            }
+        }
+    }
+
+    /// With every link opened afresh: the manager's signature reaches every replica, and a second history is proved.
+    pub fn check_validations(&mut self) {
+        let manager = self.manager.core.as_mut().unwrap().base();
+        for (place, site) in self.sites.iter_mut().enumerate().filter(|(_, site)| site.link.is_some()) {
+            let replica = site.machine.core.as_mut().unwrap().base();
+            for &case in &self.cases {
+                let Ok((_, horizon)) = manager.store.visible(case, site.machine.identity.actor()) else { continue };
+                let Some(signed) = replica.managers_vote(case).unwrap().map(|vote| vote.ledger_position) else {
+                    panic!("no signature has come")
+                };
+                if replica.is_forked(case) {
+                    let (_, lines) = replica.evidence(case, "").unwrap().unwrap();
+                    let mut proof = None;
+                    for line in lines {
+                        match Line::parse(&line).unwrap() {
+                            Line::Fork { low, high } => proof = Some(ForkProof::new(&low, &high).unwrap()),
+                            Line::ForkEntry(entry) => proof.as_mut().unwrap().follow(&entry).unwrap(),
+                            _ => {}
+                        }
+                    }
+                    assert!(proof.unwrap().is_complete(), "the evidence proves nothing");
+                } else {
+                    // A second history that only goes on from where the first one ends contradicts nothing yet.
+                    let is_extension =
+                        self.oracle.cheated.contains(&(place, case)) && replica.store.holds(case, horizon).unwrap();
+                    assert!(
+                        signed == horizon || is_extension,
+                        "site {place} has {signed} signed in {case}, and the manager {horizon}"
+                    );
+                }
+            }
+        }
+        for &case in self.cases.iter().filter(|case| self.oracle.cheated.iter().all(|(_, cheated)| cheated != *case)) {
+            let Some((tail, validators)) = manager
+                .store
+                .case(case)
+                .unwrap()
+                .map(|case| (case.tail, Vec::from_iter(case.state.validators_at(case.tail.index).copied())))
+            else {
+                continue;
+            };
+            if validators.len() > 1
+                && validators.iter().all(|term| !manager.wallet().of_master(&term.master).unwrap().is_revocation())
+            {
+                assert_eq!(
+                    manager.signed(case, tail).unwrap().by_quorum,
+                    Some(tail),
+                    "a full set of validators makes no quorum"
+                );
+            }
+        }
+    }
+}
