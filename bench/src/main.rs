@@ -1,1 +1,78 @@
-fn main() {}
+//! Times the release binaries over gRPC, beside other durable logs. `docs/performance.md` has the method.
+
+mod contest;
+mod ours;
+mod payload;
+mod peers;
+mod report;
+mod scale;
+mod wide;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::report::Report;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Suite {
+    /// The seven rows, beside the peers
+    Contest,
+    /// Signed acts, and what validations cost
+    Signed,
+    /// Each interface, on small and large inputs
+    Wide,
+    /// Long cases, many cases, many participants and many links
+    Scale,
+}
+
+#[derive(Parser)]
+#[command(name = "bench/run")]
+pub struct Args {
+    /// What to run
+    #[arg(long, value_delimiter = ',', default_value = "contest,signed")]
+    suite: Vec<Suite>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Leave the peers out
+    #[arg(long)]
+    no_peers: bool,
+    /// The peers to run
+    #[arg(long, value_delimiter = ',', default_value = "redis,postgres,etcd,nats")]
+    peers: Vec<peers::Peer>,
+    /// How many runs each median is taken from
+    #[arg(long, default_value_t = 3)]
+    repeats: usize,
+    /// A fiftieth of the work, to see that the benchmark runs. Its figures mean little
+    #[arg(long)]
+    brief: bool,
+    /// Draw the contest as an SVG chart in this file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn scaled(&self, count: usize) -> usize {
+        if self.brief { count.div_ceil(50) } else { count }
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut report = Report::new(args.json);
+    for suite in &args.suite {
+        match suite {
+            Suite::Contest => contest::run(&args, &mut report).await?,
+            Suite::Signed => wide::signed(&args, &mut report).await?,
+            Suite::Wide => wide::run(&args, &mut report).await?,
+            Suite::Scale => scale::run(&args, &mut report).await?,
+        }
+    }
+    Ok(args.chart.map_or(Ok(()), |path| std::fs::write(path, report.chart()))?)
+}

@@ -125,6 +125,16 @@ impl Cluster {
         (cluster, vendor, client)
     }
 
+    /// The files of a new self-signed certificate for 127.0.0.1, and of its key.
+    pub fn certify(&self, name: &str) -> [String; 2] {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        [("pem", made.cert.pem()), ("tls", made.signing_key.serialize_pem())].map(|(kind, pem)| {
+            let path = self.root.path().join(name).with_extension(kind);
+            std::fs::write(&path, pem).unwrap();
+            path.display().to_string()
+        })
+    }
+
     pub fn admin(&self) -> Client {
         self.manager.client(&self.operator)
     }

@@ -196,6 +196,18 @@ impl Node {
         status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
     }
 
+    /// The processor time that it has used, to a hundredth of a second.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        stat.rsplit(')').next().unwrap().split(' ').skip(12).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+    }
+
+    /// Has it serve TLS from its next start, and its clients trust the certificate.
+    pub fn secure(&mut self, [certificate, key]: &[String; 2]) {
+        self.argv.extend(["--tls-cert", certificate, "--tls-key", key].map(String::from));
+        (self.url, self.dial.tls_ca) = (self.url.replace("http:", "https:"), Some(certificate.into()));
+    }
+
     /// The contents of every file in the data folder.
     pub fn files(&self) -> Vec<(PathBuf, Vec<u8>)> {
         let (mut folders, mut files) = (vec![self.data.clone()], Vec::new());

@@ -47,6 +47,11 @@ impl Cursor {
         self.stated.is_some()
     }
 
+    /// Whether the replica has shown that it holds the seed.
+    pub fn has_seed(&self) -> bool {
+        self.stated > Some(NOTHING)
+    }
+
     pub fn note_sent(&mut self, through: i32, now: Duration) {
         if self.sent <= self.stated.unwrap_or(NOTHING) {
             self.waiting_since = now;

@@ -280,7 +280,7 @@ impl Manager {
             return Ok(None);
         }
         cursor.note_sent(-1, now.uptime);
-        if !cursor.has_heard() {
+        if !cursor.has_seed() {
             self.links.seeds_sent.insert((now.uptime + FIRST_SEED_WAIT, FIRST_SEED_WAIT, case, id));
         }
         Ok(self.base.store.case(case)?.map(|case| ToReplica::Seed(case.state.seed.clone())))
@@ -293,8 +293,8 @@ impl Manager {
         while links.seeds_sent.first().is_some_and(|(due, ..)| *due <= now.uptime)
             && let Some((_, wait, case, id)) = links.seeds_sent.pop_first()
         {
-            let has_heard = links.has_heard(case, id);
-            let Some(link) = links.open.get_mut(&id).filter(|_| !has_heard) else { continue };
+            let has_seed = links.cursors.get(&(case, id)).is_some_and(Cursor::has_seed);
+            let Some(link) = links.open.get_mut(&id).filter(|_| !has_seed) else { continue };
             // A link that has not taken its last messages is stalled, and has lost nothing.
             if link.outbox.len() < OUTBOX_MAX
                 && link.queue.is_empty()

@@ -230,25 +230,12 @@ async fn plaintext_is_refused_off_loopback_before_any_socket_is_opened() {
 #[tokio::test]
 async fn nodes_speak_tls_and_check_the_certificate() {
     let mut cluster = Cluster::prepare();
-    let certify = |name: &str| {
-        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        let files = [("pem", made.cert.pem()), ("tls", made.signing_key.serialize_pem())].map(|(kind, pem)| {
-            let path = cluster.root.path().join(name).with_extension(kind);
-            fs::write(&path, pem).unwrap();
-            path.display().to_string()
-        });
-        files
-    };
-    let ([certificate, key], [other_certificate, _]) = (certify("true"), certify("other"));
-    let secure = |node: &mut Node| {
-        node.argv.extend(["--tls-cert", &certificate, "--tls-key", &key].map(String::from));
-        (node.url, node.dial.tls_ca) = (node.url.replace("http:", "https:"), Some(certificate.clone().into()));
-    };
-    secure(&mut cluster.manager);
+    let (files, [other_certificate, _]) = (cluster.certify("true"), cluster.certify("other"));
+    cluster.manager.secure(&files);
     cluster.manager.start().await;
     let vendor = cluster.enrol("vendor").await;
-    let mut replica = cluster.replica_via(&vendor, &cluster.manager.url).with(["--tls-ca", &certificate]);
-    secure(&mut replica);
+    let mut replica = cluster.replica_via(&vendor, &cluster.manager.url).with(["--tls-ca", &files[0]]);
+    replica.secure(&files);
     replica.start().await;
     let client = replica.client(&vendor);
     client.linked().await;
