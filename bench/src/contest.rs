@@ -69,11 +69,18 @@ pub struct Run {
 }
 
 /// Writes until there are `count` entries or `time` is up. No two writers share a case, unless cases are too few.
-pub async fn drive(writers: Vec<Box<dyn Writer>>, batch: usize, cases: usize, count: usize, time: Duration) -> Result<Run> {
+pub async fn drive(
+    writers: Vec<Box<dyn Writer>>,
+    batch: usize,
+    cases: usize,
+    count: usize,
+    time: Duration,
+) -> Result<Run> {
     let (began, step) = (Instant::now(), writers.len());
     let tasks = writers.into_iter().enumerate().map(|(number, mut writer)| {
         tokio::spawn(async move {
-            let (mut own, mut left, mut latencies) = ((number % cases..cases).step_by(step).cycle(), count.div_ceil(step), Vec::new());
+            let (mut own, mut left, mut latencies) =
+                ((number % cases..cases).step_by(step).cycle(), count.div_ceil(step), Vec::new());
             while left > 0 && began.elapsed() < time {
                 let (cases, sent): (Vec<_>, _) = (own.by_ref().take(batch.min(left)).collect(), Instant::now());
                 writer.write(&cases).await?;
@@ -83,7 +90,8 @@ pub async fn drive(writers: Vec<Box<dyn Writer>>, batch: usize, cases: usize, co
             anyhow::Ok((count.div_ceil(step) - left, latencies))
         })
     });
-    let (counts, latencies): (Vec<_>, Vec<_>) = try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>>>()?.into_iter().unzip();
+    let (counts, latencies): (Vec<_>, Vec<_>) =
+        try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>>>()?.into_iter().unzip();
     let (count, mut latencies) = (counts.into_iter().sum(), latencies.concat());
     let rate = count as f64 / began.elapsed().as_secs_f64();
     latencies.sort_by(f64::total_cmp);
@@ -117,18 +125,33 @@ async fn best_of(log: &dyn Log, shapes: &[Shape], time: Duration) -> Result<Shap
     Ok(tried.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or(shapes[0], |(_, shape)| shape))
 }
 
+async fn check_count(log: &dyn Log, peer: Option<Peer>, written: usize) -> Result<()> {
+    let read = log.read_all().await?;
+    ensure!(
+        read == written,
+        "{} has {read} entries, and {written} were written",
+        peer.map_or("caseledger", Peer::name)
+    );
+    Ok(())
+}
+
 type Figures = Vec<(&'static str, f64)>;
 
-async fn one_turn(peer: Option<Peer>, [batched, single]: [Shape; 2], entries: usize, time: Duration) -> Result<Figures> {
+async fn one_turn(
+    peer: Option<Peer>,
+    [batched, single]: [Shape; 2],
+    entries: usize,
+    time: Duration,
+) -> Result<Figures> {
     let (log, mut figures) = (start(peer, 0).await?, Figures::new());
     let run = drive(log.writers(batched).await?, batched.batch, CASES, entries, Duration::MAX).await?;
     let began = Instant::now();
-    ensure!(log.read_all().await? == run.count, "entries are missing");
+    check_count(&*log, peer, run.count).await?;
     figures.extend([("batched", run.rate), ("replay", run.count as f64 / began.elapsed().as_secs_f64())]);
     let many = drive(log.writers(single).await?, 1, CASES, usize::MAX, time).await?;
     let one = drive(log.writers(shape(1, 1, 1)).await?, 1, CASES, usize::MAX, time).await?;
     figures.extend([("writers", many.rate), ("latency", one.percentile(50)), ("latency_p99", one.percentile(99))]);
-    ensure!(log.read_all().await? == run.count + many.count + one.count, "entries are missing");
+    check_count(&*log, peer, run.count + many.count + one.count).await?;
     log.audit().await?;
     drop(log);
     match peer {
@@ -139,7 +162,7 @@ async fn one_turn(peer: Option<Peer>, [batched, single]: [Shape; 2], entries: us
             let log = Ours::start(CASES, 0, Route::Unary).await?;
             let many = drive(log.writers(single).await?, 1, CASES, usize::MAX, time).await?;
             let one = drive(log.writers(shape(1, 1, 1)).await?, 1, CASES, usize::MAX, time).await?;
-            ensure!(log.read_all().await? == many.count + one.count, "entries are missing");
+            check_count(&log, peer, many.count + one.count).await?;
             log.audit().await?;
             figures.extend([("unary", many.rate), ("latency_unary", one.percentile(50))]);
         }
@@ -149,7 +172,7 @@ async fn one_turn(peer: Option<Peer>, [batched, single]: [Shape; 2], entries: us
     let run = drive(log.writers(batched).await?, batched.batch, CASES, entries, Duration::MAX).await?;
     log.await_followers(run.count).await?;
     figures.push(("replicated", run.rate_so_far()));
-    ensure!(log.read_all().await? == run.count, "entries are missing");
+    check_count(&*log, peer, run.count).await?;
     log.audit().await?;
     let began = Instant::now();
     log.add_follower(run.count).await?;
@@ -158,7 +181,8 @@ async fn one_turn(peer: Option<Peer>, [batched, single]: [Shape; 2], entries: us
 }
 
 pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
-    let systems: Vec<_> = [None].into_iter().chain(args.peers.iter().filter(|_| !args.no_peers).copied().map(Some)).collect();
+    let systems: Vec<_> =
+        [None].into_iter().chain(args.peers.iter().filter(|_| !args.no_peers).copied().map(Some)).collect();
     let (time, mut shapes) = (Duration::from_millis(args.scaled(1000) as u64), Vec::new());
     for peer in &systems {
         let log = start(*peer, 0).await?;
@@ -175,10 +199,17 @@ pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
             }
         }
     }
-    for row in ["replicated", "batched", "writers", "unary", "latency", "latency_p99", "latency_unary", "catch_up", "replay"] {
+    for row in
+        ["replicated", "batched", "writers", "unary", "latency", "latency_p99", "latency_unary", "catch_up", "replay"]
+    {
         let of = |peer| figures.get(&(row, peer)).cloned().map(median);
         let peers: Vec<_> = systems.iter().flatten().filter_map(|peer| Some((peer.name(), of(Some(*peer))?))).collect();
-        report.beside(row, of(None).unwrap_or_default(), if row.starts_with("latency") { "ms" } else { "entries/s" }, &peers);
+        report.beside(
+            row,
+            of(None).unwrap_or_default(),
+            if row.starts_with("latency") { "ms" } else { "entries/s" },
+            &peers,
+        );
     }
     Ok(())
 }

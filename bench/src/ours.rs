@@ -68,9 +68,13 @@ impl Ours {
     pub async fn create(&self, count: usize) -> Result<Arc<[Case]>> {
         let (client, owner) = (self.cluster.manager.client(&self.orgs[1]), self.orgs[0].uri());
         let create = async |number| {
-            let request = pb::CreateCaseRequest { name: format!("case {number}"), owner: owner.clone(), ..Default::default() };
+            let request =
+                pb::CreateCaseRequest { name: format!("case {number}"), owner: owner.clone(), ..Default::default() };
             let case = client.ledger().create_case(request).await?.into_inner().case.context("no case")?;
-            anyhow::Ok(Case { id: case.seed.context("no seed")?.case_id, tail: Mutex::new(case.ledger_position.context("no position")?) })
+            anyhow::Ok(Case {
+                id: case.seed.context("no seed")?.case_id,
+                tail: Mutex::new(case.ledger_position.context("no position")?),
+            })
         };
         Ok(stream::iter(0..count).map(create).buffered(64).try_collect::<Vec<_>>().await?.into())
     }
@@ -85,12 +89,20 @@ impl Ours {
 
     /// Waits until the replica's status, which shows only what is durable, has every case at its tail.
     async fn await_replica(&self, replica: &Node, org: &Org) -> Result<()> {
-        let (client, expected) = (replica.client(org), self.cases.iter().map(|case| i64::from(case.tail.lock().log_index()) + 1).sum::<i64>());
+        let (client, expected) = (
+            replica.client(org),
+            self.cases.iter().map(|case| i64::from(case.tail.lock().log_index()) + 1).sum::<i64>(),
+        );
         let holds_all = async || {
             let (mut request, mut held) = (pb::GetStatusRequest::default(), 0);
             loop {
                 let page = client.replica().get_status(request.clone()).await?.into_inner();
-                held += page.cases.iter().filter_map(|case| case.ledger_position.as_ref()).map(|tail| i64::from(tail.log_index()) + 1).sum::<i64>();
+                held += page
+                    .cases
+                    .iter()
+                    .filter_map(|case| case.ledger_position.as_ref())
+                    .map(|tail| i64::from(tail.log_index()) + 1)
+                    .sum::<i64>();
                 request.page_token = page.next_page_token;
                 if request.page_token.is_empty() {
                     return Ok(held >= expected);
@@ -105,7 +117,11 @@ impl Ours {
         let client = self.client();
         for case in self.cases.iter() {
             let tail = position(&Some(case.tail.lock().clone()));
-            if self.replicas.len() >= 2 { client.validated(&case.id, tail).await } else { client.manager_signed(&case.id, tail).await }
+            if self.replicas.len() >= 2 {
+                client.validated(&case.id, tail).await
+            } else {
+                client.manager_signed(&case.id, tail).await
+            }
         }
         Ok(())
     }
@@ -123,10 +139,16 @@ impl Ours {
                         count += page.entries.iter().filter(|entry| entry.log_index() > 0).count();
                         for entry in page.entries.into_iter().filter(|_| check) {
                             let entry = Entry::try_from(entry)?;
-                            ensure!(tail.replace(entry.position()).is_none_or(|before| before == entry.predecessor()), "the chain is broken");
+                            ensure!(
+                                tail.replace(entry.position()).is_none_or(|before| before == entry.predecessor()),
+                                "the chain is broken"
+                            );
                         }
                     }
-                    ensure!(tail.is_none_or(|tail| pb::LedgerPosition::from(tail) == *case.tail.lock()), "the tail is not the last receipt's");
+                    ensure!(
+                        tail.is_none_or(|tail| pb::LedgerPosition::from(tail) == *case.tail.lock()),
+                        "the tail is not the last receipt's"
+                    );
                 }
                 Ok(count)
             })
@@ -143,7 +165,8 @@ impl Log for Ours {
 
     async fn writers(&self, shape: Shape) -> Result<Vec<Box<dyn Writer>>> {
         let node = if self.route == Route::Replica { &self.replicas[0] } else { &self.cluster.manager };
-        let (clients, mut writers): (Vec<_>, Vec<Box<dyn Writer>>) = ((0..shape.connections).map(|_| node.client(&self.orgs[0])).collect(), Vec::new());
+        let (clients, mut writers): (Vec<_>, Vec<Box<dyn Writer>>) =
+            ((0..shape.connections).map(|_| node.client(&self.orgs[0])).collect(), Vec::new());
         for client in clients.iter().cycle().take(shape.writers) {
             let (requests, sent) = mpsc::channel(1);
             let responses = client.ledger().submit_stream(ReceiverStream::new(sent)).await?.into_inner();
@@ -193,7 +216,9 @@ impl Submitter {
         });
         let text = payload::act(stamp.as_deref(), self.object.as_deref());
         let body = match self.route {
-            Route::Structs => Body::Activity(to_struct(&Canonical::parse(&text)?.json().object().context("no object")?)),
+            Route::Structs => {
+                Body::Activity(to_struct(&Canonical::parse(&text)?.json().object().context("no object")?))
+            }
             _ => Body::ActivityJson(text),
         };
         Ok(pb::SubmitRequest { case_id: case.id.clone(), body: Some(body), exact: true })
@@ -218,7 +243,9 @@ impl Writer for Submitter {
         self.requests.send(pb::SubmitStreamRequest { acts }).await?;
         let mut cases = cases.iter();
         while cases.len() > 0 {
-            for (result, case) in self.responses.message().await?.context("the stream ended")?.results.into_iter().zip(&mut cases) {
+            for (result, case) in
+                self.responses.message().await?.context("the stream ended")?.results.into_iter().zip(&mut cases)
+            {
                 match result.outcome {
                     Some(Outcome::Receipt(receipt)) => self.note(*case, receipt)?,
                     refusal => bail!("{refusal:?}"),

@@ -21,11 +21,14 @@ fn sentence(random: &mut Rng, bytes: usize) -> String {
 fn object(random: &mut Rng) -> String {
     let product = |random: &mut Rng| {
         let (vendor, major, minor, is_fixed) = (random.u16(..), random.u8(..20), random.u8(..), random.bool());
-        format!(r#"{{"vendor":"vendor-{vendor}","product":"libexample","versions":["{major}.{minor}","{major}.0"],"fixed":{is_fixed}}}"#)
+        format!(
+            r#"{{"vendor":"vendor-{vendor}","product":"libexample","versions":["{major}.{minor}","{major}.0"],"fixed":{is_fixed}}}"#
+        )
     };
     let products = [product(random), product(random), product(random)].join(",");
     let (name, length) = (sentence(random, 40), random.usize(150..330));
-    let (content, score, cwe, number) = (sentence(random, length), f64::from(random.u8(..100)) / 10.0, random.u16(..1400), random.u32(..99_999));
+    let (content, score, cwe, number) =
+        (sentence(random, length), f64::from(random.u8(..100)) / 10.0, random.u16(..1400), random.u32(..99_999));
     format!(
         r#"{{"type":"Note","name":"{name}","content":"{content}","severity":{{"vector":"CVSS:3.1/AV:N/AC:L/PR:N/UI:R/S:U/C:H/I:H/A:H","score":{score},"cwe":{cwe}}},"affected":[{products}],"tag":["CVE-2027-{number}","memory-safety"],"inReplyTo":null}}"#
     )
@@ -37,7 +40,8 @@ static OBJECTS: LazyLock<Vec<String>> = LazyLock::new(|| {
 });
 
 /// A stamp as long as a real one, for the systems that have none.
-pub const ANY_STAMP: &str = r#"{"entryHash":"f09b79ec9013551751a903a361bf0358df5739b769a2f5e908a4d98bd51ed483","logIndex":100}"#;
+pub const ANY_STAMP: &str =
+    r#"{"entryHash":"f09b79ec9013551751a903a361bf0358df5739b769a2f5e908a4d98bd51ed483","logIndex":100}"#;
 
 /// The next act, which has an id of its own. Without a stamp, a replica adds one.
 pub fn act(stamp: Option<&str>, object: Option<&str>) -> String {
@@ -47,5 +51,6 @@ pub fn act(stamp: Option<&str>, object: Option<&str>) -> String {
     let id = uuid::Uuid::from_u64_pair(number.wrapping_mul(0x9e37_79b9_7f4a_7c15), number);
     let (member, stamp) = stamp.map_or(("", ""), |stamp| (r#","ledgerPosition":"#, stamp));
     let mut spelled = uuid::Uuid::encode_buffer();
-    [r#"{"type":"Add","id":""#, id.urn().encode_lower(&mut spelled), r#"","object":"#, object, member, stamp, "}"].concat()
+    [r#"{"type":"Add","id":""#, id.urn().encode_lower(&mut spelled), r#"","object":"#, object, member, stamp, "}"]
+        .concat()
 }

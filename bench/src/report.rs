@@ -35,9 +35,14 @@ impl Report {
         let best = peers.iter().min_by(|a, b| ratio(a.1).total_cmp(&ratio(b.1)));
         self.contested.extend(best.map(|(name, theirs)| (row.into(), ratio(*theirs), name.to_string())));
         if self.is_json {
-            let all: serde_json::Map<_, _> = peers.iter().map(|(name, value)| (name.to_string(), rounded(*value).into())).collect();
-            let (name, theirs, ratio) = (best.map(|best| best.0), best.map(|best| rounded(best.1)), best.map(|best| rounded(ratio(best.1))));
-            println!("{}", json!({"row": row, "ours": rounded(ours), "best_peer": theirs, "best_peer_name": name, "unit": unit, "ratio": ratio, "peers": all}));
+            let all: serde_json::Map<_, _> =
+                peers.iter().map(|(name, value)| (name.to_string(), rounded(*value).into())).collect();
+            let (name, theirs, ratio) =
+                (best.map(|best| best.0), best.map(|best| rounded(best.1)), best.map(|best| rounded(ratio(best.1))));
+            println!(
+                "{}",
+                json!({"row": row, "ours": rounded(ours), "best_peer": theirs, "best_peer_name": name, "unit": unit, "ratio": ratio, "peers": all})
+            );
         } else {
             let ratio = best.map(|best| format!("{:>6.2}x", ratio(best.1))).unwrap_or_default();
             let all: String = peers.iter().map(|(name, value)| format!("  {name} {}", rounded(*value))).collect();
@@ -47,7 +52,8 @@ impl Report {
 
     /// One bar a row: how many times the best peer's figure ours is.
     pub fn chart(&self) -> String {
-        let (height, widest) = (70 + 30 * self.contested.len(), self.contested.iter().map(|row| row.1).fold(2.0, f64::max));
+        let (height, widest) =
+            (70 + 30 * self.contested.len(), self.contested.iter().map(|row| row.1).fold(2.0, f64::max));
         let x = |ratio: f64| 150.0 + 400.0 * ratio / widest;
         let mut svg = format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" font-family="sans-serif" font-size="14">
@@ -65,7 +71,13 @@ impl Report {
             );
         }
         for mark in [1.0, 2.0] {
-            _ = writeln!(svg, r##"<path d="M{0:.0} 36V{1}" stroke="#444" stroke-dasharray="3"/><text x="{0:.0}" y="{2}" text-anchor="middle">{mark}x</text>"##, x(mark), height - 28, height - 12);
+            _ = writeln!(
+                svg,
+                r##"<path d="M{0:.0} 36V{1}" stroke="#444" stroke-dasharray="3"/><text x="{0:.0}" y="{2}" text-anchor="middle">{mark}x</text>"##,
+                x(mark),
+                height - 28,
+                height - 12
+            );
         }
         svg + "</svg>\n"
     }

@@ -42,13 +42,22 @@ async fn probe(ours: &Ours, args: &Args, report: &mut Report, name: &str) -> Res
         before.push(client.tail(&ours.cases[*case].id).await);
     }
     let near = |run: usize| if ours.cases.len() == 1 { runs - 1 } else { run };
-    report.own(&format!("append_{name}"), typical(runs, async |run| writer.write(&[written[run]]).await.unwrap()).await, "ms");
-    report.own(&format!("get_case_{name}"), typical(runs, async |run| drop(client.case(&ours.cases[shown[run]].id).await)).await, "ms");
+    report.own(
+        &format!("append_{name}"),
+        typical(runs, async |run| writer.write(&[written[run]]).await.unwrap()).await,
+        "ms",
+    );
+    report.own(
+        &format!("get_case_{name}"),
+        typical(runs, async |run| drop(client.case(&ours.cases[shown[run]].id).await)).await,
+        "ms",
+    );
     if ours.cases.len() == 1 {
         before[runs - 1] = client.tail(&ours.cases[0].id).await;
         writer.write(&[0]).await?;
     }
-    let read = async |run: usize| drop(client.read(&ours.cases[written[run]].id, Some(before[near(run)])).await.unwrap());
+    let read =
+        async |run: usize| drop(client.read(&ours.cases[written[run]].id, Some(before[near(run)])).await.unwrap());
     report.own(&format!("read_{name}"), typical(runs, read).await, "ms");
     Ok(())
 }
@@ -61,8 +70,13 @@ fn memory(ours: &Ours, report: &mut Report, row: &str, line: &str) {
 async fn invite(ours: &Ours, actors: &[String]) -> Result<f64> {
     let (client, case) = (ours.client(), &ours.cases[0].id);
     let (stamp, began) = (client.tail(case).await, Instant::now());
-    let invites = actors.iter().map(|actor| Client::request(case, &json!({"type": "Invite", "object": actor, "roles": ["vendor"], "ledgerPosition": stamp})));
-    ensure!(client.submit_all(invites.collect()).await?.iter().all(|result| matches!(result, Outcome::Receipt(_))), "an Invite was refused");
+    let invites = actors.iter().map(|actor| {
+        Client::request(case, &json!({"type": "Invite", "object": actor, "roles": ["vendor"], "ledgerPosition": stamp}))
+    });
+    ensure!(
+        client.submit_all(invites.collect()).await?.iter().all(|result| matches!(result, Outcome::Receipt(_))),
+        "an Invite was refused"
+    );
     Ok(began.elapsed().as_secs_f64())
 }
 
@@ -102,7 +116,11 @@ async fn many_cases(args: &Args, report: &mut Report) -> Result<()> {
     for cases in [10_000, 100_000] {
         let (mut ours, began) = (Ours::start(0, 0, Route::Stream).await?, Instant::now());
         ours.cases = ours.create(args.scaled(cases)).await?;
-        report.own(&format!("create_{cases}_cases"), ours.cases.len() as f64 / began.elapsed().as_secs_f64(), "cases/s");
+        report.own(
+            &format!("create_{cases}_cases"),
+            ours.cases.len() as f64 / began.elapsed().as_secs_f64(),
+            "cases/s",
+        );
         report.own(&format!("batched_over_{cases}_cases"), fill(&ours, args.scaled(200_000)).await?, "entries/s");
         probe(&ours, args, report, &format!("among_{cases}_cases")).await?;
         ours.replicas.push(ours.cluster.replica(&ours.orgs[0]).await);
@@ -120,8 +138,16 @@ async fn many_participants(args: &Args, report: &mut Report) -> Result<()> {
             report.own("invite_500_vendors", invite(&ours, first).await?, "s");
             invite(&ours, rest).await?;
         }
-        report.own(&format!("append_with_{participants}_participants"), typical(args.scaled(1000), async |_| writer.write(&[0]).await.unwrap()).await, "ms");
-        report.own(&format!("batched_with_{participants}_participants"), fill(&ours, args.scaled(200_000)).await?, "entries/s");
+        report.own(
+            &format!("append_with_{participants}_participants"),
+            typical(args.scaled(1000), async |_| writer.write(&[0]).await.unwrap()).await,
+            "ms",
+        );
+        report.own(
+            &format!("batched_with_{participants}_participants"),
+            fill(&ours, args.scaled(200_000)).await?,
+            "entries/s",
+        );
     }
     Ok(())
 }
@@ -133,14 +159,22 @@ async fn many_links(args: &Args, report: &mut Report) -> Result<()> {
         let before = manager.cpu_seconds();
         fill(&ours, count).await?;
         ours.await_followers(count).await?;
-        report.own(&format!("manager_cpu_per_delivered_entry_{links}_links"), (manager.cpu_seconds() - before) * 1e6 / (count * links) as f64, "µs");
+        report.own(
+            &format!("manager_cpu_per_delivered_entry_{links}_links"),
+            (manager.cpu_seconds() - before) * 1e6 / (count * links) as f64,
+            "µs",
+        );
         if links > 2 {
             ours.await_signatures().await?;
             let idle = Duration::from_millis(args.scaled(10_000) as u64);
             tokio::time::sleep(idle / 5).await;
             let before = manager.cpu_seconds();
             tokio::time::sleep(idle).await;
-            report.own(&format!("manager_cpu_idle_{links}_links"), 100.0 * (manager.cpu_seconds() - before) / idle.as_secs_f64(), "% of core");
+            report.own(
+                &format!("manager_cpu_idle_{links}_links"),
+                100.0 * (manager.cpu_seconds() - before) / idle.as_secs_f64(),
+                "% of core",
+            );
         }
     }
     Ok(())
@@ -156,11 +190,26 @@ async fn for_people(args: &Args, report: &mut Report) -> Result<()> {
     let (manager, owner) = (&others.cluster.manager, &others.orgs[0]);
     let request = caseledger_proto::ListCasesRequest { query: "case 0".into(), ..Default::default() };
     let cases = others.client().ledger().list_cases(request).await?.into_inner().cases;
-    let case = cases.into_iter().max_by_key(|case| case.participants.len()).and_then(|case| case.seed).unwrap_or_default().case_id;
+    let case = cases
+        .into_iter()
+        .max_by_key(|case| case.participants.len())
+        .and_then(|case| case.seed)
+        .unwrap_or_default()
+        .case_id;
     let start = &case[9..17];
-    for words in [&["case", "show", start][..], &["case", "list"], &["log", start], &["note", start, "timed"], &["invitation", "list"]] {
+    for words in [
+        &["case", "show", start][..],
+        &["case", "list"],
+        &["log", start],
+        &["note", start, "timed"],
+        &["invitation", "list"],
+    ] {
         let name = words.iter().take_while(|word| **word != start).copied().collect::<Vec<_>>().join("_");
-        report.own(&format!("command_{name}"), typical(11, async |_| drop(succeed(&mut owner.cli(manager, words)))).await, "ms");
+        report.own(
+            &format!("command_{name}"),
+            typical(11, async |_| drop(succeed(&mut owner.cli(manager, words)))).await,
+            "ms",
+        );
     }
     Ok(())
 }

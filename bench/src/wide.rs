@@ -33,7 +33,10 @@ fn ed25519_costs() -> (f64, f64) {
         (0..2000).for_each(|_| work());
         began.elapsed().as_secs_f64() / 2000.0
     };
-    (time(&|| _ = std::hint::black_box(key.sign(std::hint::black_box(&message)))), time(&|| assert!(public.verifies(&message, &signature))))
+    (
+        time(&|| _ = std::hint::black_box(key.sign(std::hint::black_box(&message)))),
+        time(&|| assert!(public.verifies(&message, &signature))),
+    )
 }
 
 pub async fn signed(args: &Args, report: &mut Report) -> Result<()> {
@@ -66,11 +69,19 @@ pub async fn signed(args: &Args, report: &mut Report) -> Result<()> {
     let run = drive(ours.writers(BATCHED).await?, BATCHED.batch, CASES, args.scaled(600_000), Duration::MAX).await?;
     ours.await_followers(run.count).await?;
     let (spent, ended) = ((cpu() - before).max(0.01), Instant::now());
-    report.own("validations_share_of_cpu", 100.0 * heard.load(Ordering::Relaxed) as f64 * (sign + 2.0 * verify) / spent, "%");
+    report.own(
+        "validations_share_of_cpu",
+        100.0 * heard.load(Ordering::Relaxed) as f64 * (sign + 2.0 * verify) / spent,
+        "%",
+    );
     listening.abort();
     ours.await_signatures().await?;
     report.own("all_validated_after_load", ended.elapsed().as_secs_f64(), "s");
-    report.own("memory_under_replicated_load", ours.nodes().map(|node| node.memory_kib("VmHWM")).max().unwrap_or(0) as f64 / 1024.0, "MiB");
+    report.own(
+        "memory_under_replicated_load",
+        ours.nodes().map(|node| node.memory_kib("VmHWM")).max().unwrap_or(0) as f64 / 1024.0,
+        "MiB",
+    );
     Ok(())
 }
 
@@ -83,17 +94,35 @@ fn advisory() -> String {
 pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
     let time = Duration::from_millis(args.scaled(700) as u64);
     let note = |content: String| Some(json!({"type": "Note", "content": content}).to_string());
-    let inputs = [("1KiB", None, 250), ("100B", note("x".repeat(100)), 250), ("non_ascii", note("脆弱性 é 🛡 ".repeat(50)), 250), ("advisory", Some(advisory()), 1)];
-    let routes = [("stream", Route::Stream), ("struct", Route::Structs), ("unary", Route::Unary), ("replica", Route::Replica)];
+    let inputs = [
+        ("1KiB", None, 250),
+        ("100B", note("x".repeat(100)), 250),
+        ("non_ascii", note("脆弱性 é 🛡 ".repeat(50)), 250),
+        ("advisory", Some(advisory()), 1),
+    ];
+    let routes =
+        [("stream", Route::Stream), ("struct", Route::Structs), ("unary", Route::Unary), ("replica", Route::Replica)];
     for (input, object, batch) in inputs {
         for (name, route) in routes {
-            let ours = Ours { object: object.as_deref().map(Arc::from), ..Ours::start(64, usize::from(route == Route::Replica), route).await? };
-            let shape = if route == Route::Unary { shape(if batch == 1 { 8 } else { 64 }, 1, 1) } else { shape(8, batch, 1) };
-            report.own(&format!("write_{name}_{input}"), drive(ours.writers(shape).await?, shape.batch, 64, usize::MAX, time).await?.rate, "entries/s");
+            let ours = Ours {
+                object: object.as_deref().map(Arc::from),
+                ..Ours::start(64, usize::from(route == Route::Replica), route).await?
+            };
+            let shape =
+                if route == Route::Unary { shape(if batch == 1 { 8 } else { 64 }, 1, 1) } else { shape(8, batch, 1) };
+            report.own(
+                &format!("write_{name}_{input}"),
+                drive(ours.writers(shape).await?, shape.batch, 64, usize::MAX, time).await?.rate,
+                "entries/s",
+            );
             if matches!(route, Route::Stream | Route::Structs) {
                 let began = Instant::now();
                 let count = ours.replay(route == Route::Stream, false).await?;
-                report.own(&format!("replay_{}_{input}", if route == Route::Stream { "exact" } else { name }), count as f64 / began.elapsed().as_secs_f64(), "entries/s");
+                report.own(
+                    &format!("replay_{}_{input}", if route == Route::Stream { "exact" } else { name }),
+                    count as f64 / began.elapsed().as_secs_f64(),
+                    "entries/s",
+                );
             }
         }
     }
@@ -102,7 +131,11 @@ pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
     cluster.manager.secure(&cluster.certify("bench"));
     cluster.manager.start().await;
     let ours = Ours::on(cluster, CASES, 0, Route::Stream).await?;
-    report.own("write_stream_1KiB_tls", drive(ours.writers(BATCHED).await?, BATCHED.batch, CASES, usize::MAX, time).await?.rate, "entries/s");
+    report.own(
+        "write_stream_1KiB_tls",
+        drive(ours.writers(BATCHED).await?, BATCHED.batch, CASES, usize::MAX, time).await?.rate,
+        "entries/s",
+    );
 
     for (name, route, count) in [("unsigned", Route::Stream, 200_000), ("signed", Route::Replica, 20_000)] {
         let ours = Ours::start(1, usize::from(route == Route::Replica), route).await?;

@@ -52,11 +52,15 @@ pub struct Audit {
     manifests: BTreeMap<(PublicKey, u32), Manifest>,
     pub forks: Vec<(Position, Position)>,
     proof: Option<ForkProof>,
+    /// The export's own entries hold one of the last fork's positions and not the other.
+    is_proved_by_chain: bool,
+    /// The lowest sequence that counts for each master whose manifest is pinned.
+    floors: BTreeMap<PublicKey, u32>,
 }
 
 impl Audit {
-    pub fn new(seed: Seed) -> Result<Self> {
-        let (signers, recorded, manifests, forks, proof) = Default::default();
+    pub fn new(seed: Seed, floors: BTreeMap<PublicKey, u32>) -> Result<Self> {
+        let (signers, recorded, manifests, forks, proof, is_proved_by_chain) = Default::default();
         let hashes = BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?);
         Ok(Self {
             tail: seed.genesis(),
@@ -68,6 +72,8 @@ impl Audit {
             manifests,
             forks,
             proof,
+            is_proved_by_chain,
+            floors,
         })
     }
 
@@ -85,8 +91,15 @@ impl Audit {
                 for vote in [&low, &high] {
                     ensure!(Some(&self.manifest_of(vote)?.actor) == self.manager(), "only the manager can fork a case");
                 }
-                self.proof = Some(ForkProof::new(&low, &high)?);
+                let is_proved_by_chain = low.index() <= high.index()
+                    && self.holds(high.ledger_position)?
+                    && !self.holds(low.ledger_position)?;
+                self.proof = Some(ForkProof::new(&low, &high)?).filter(|_| !is_proved_by_chain);
+                self.is_proved_by_chain = is_proved_by_chain;
                 self.forks.push((low.ledger_position, high.ledger_position));
+            }
+            Line::ForkEntry(entry) if self.is_proved_by_chain => {
+                ensure!(self.holds(entry.position())?, "the entry is not of this chain")
             }
             Line::ForkEntry(entry) => {
                 self.proof.as_mut().context("no Fork line comes before this entry")?.follow(&entry)?
@@ -166,6 +179,10 @@ impl Audit {
             self.tail.index
         );
         ensure!(self.holds(vote.ledger_position)?, "{actor} has signed another entry {index}");
+        ensure!(
+            self.floors.get(&vote.master_key).is_none_or(|floor| *floor <= vote.sequence),
+            "{actor} has signed with a key that its pinned manifest supersedes or revokes; for an older export, pin ACTOR=HEX"
+        );
         // A key counts only up to the entry that supersedes or revokes it.
         let mut recorded = self.recorded.range((vote.master_key, 0)..=(vote.master_key, i32::MAX));
         let superseded =

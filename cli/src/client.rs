@@ -28,6 +28,8 @@ use crate::output::{json, say, short_id};
 
 /// `log --follow` makes a new one when it ends.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
+/// Your own node takes a moment to notice that you have rotated its key.
+const ROTATION_WAIT: Duration = Duration::from_secs(3);
 /// How long a write is retried while the node, or its manager, is away.
 const RETRY_FOR: Duration = Duration::from_secs(10);
 
@@ -106,7 +108,17 @@ impl Client {
         );
         let identity = read_identity(&context.identity)?;
         let audience = context.audience.clone().unwrap_or_else(|| identity.actor().clone());
-        let (channel, url, shown) = reach(&context).await?;
+        let (own, began) = (identity.manifest(), Instant::now());
+        let is_behind = |shown: &Manifest| shown.master_key == own.master_key && shown.sequence < own.sequence;
+        let (channel, url, shown) = loop {
+            match reach(&context).await? {
+                (_, url, shown) if is_behind(&shown) => {
+                    ensure!(began.elapsed() < ROTATION_WAIT, "{url} proves only a key that you have rotated away from")
+                }
+                reached => break reached,
+            }
+            tokio::time::sleep(ROTATION_WAIT / 20).await;
+        };
         // A token is never made for an audience that a server claims: it could pass the token on.
         ensure!(
             shown.actor == audience,

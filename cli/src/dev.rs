@@ -140,10 +140,17 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
     let names = if args.demo { demo::ORGANISATIONS.to_vec() } else { vec!["vendor"; args.replicas.into()] };
     let site = |(number, name)| Site::prepare(args, name, &format!("{name}-{number}"), number);
     let replicas = (1..).zip(names).map(site).collect::<Result<Vec<_>>>()?;
-    let manager_args =
-        case_manager::Args { node: manager.node_args(&args.log), listen: manager.address, enrol: Vec::new() };
+    let manager_args = case_manager::Args {
+        node: manager.node_args(&args.log),
+        listen: manager.address,
+        enrol: Vec::new(),
+        recover: false,
+    };
     nodes.spawn(case_manager::start(manager_args, stop.clone())?);
     let operator = manager.client().await?;
+    if operator.manager().get_recovery(pb::GetRecoveryRequest {}).await?.into_inner().recovering {
+        eprintln!("caseledger: the manager is in recovery; see `caseledger recovery status --context dev-manager`");
+    }
     for site in &replicas {
         let manifest_json = read_manifest(&site.identity.join(MANIFEST))?.to_json();
         operator

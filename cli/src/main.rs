@@ -4,6 +4,7 @@ mod actor;
 mod acts;
 mod audit;
 mod case;
+mod check;
 mod client;
 mod context;
 mod demo;
@@ -15,7 +16,9 @@ mod input;
 mod invitation;
 mod log;
 mod node;
+mod open;
 mod output;
+mod recovery;
 mod verify;
 
 use std::{io, process::ExitCode};
@@ -61,12 +64,16 @@ enum Command {
     Embargo(embargo::Command),
     Log(log::Args),
     Get(log::GetArgs),
+    Open(open::Args),
     Export(export::Args),
     Verify(verify::Args),
     Peers(node::PeersArgs),
     #[command(subcommand)]
     Node(node::Command),
     Health(node::HealthArgs),
+    Check(check::Args),
+    #[command(subcommand)]
+    Recovery(recovery::Command),
     #[command(subcommand)]
     Actor(actor::Command),
     #[command(subcommand)]
@@ -95,11 +102,14 @@ async fn run(command: Command) -> Result<()> {
         Command::Embargo(command) => embargo::run(command).await,
         Command::Log(args) => log::run(args).await,
         Command::Get(args) => log::get(args).await,
+        Command::Open(args) => open::run(args).await,
         Command::Export(args) => export::run(args).await,
         Command::Verify(args) => verify::run(args),
         Command::Peers(args) => node::peers(args).await,
         Command::Node(command) => node::run(command).await,
         Command::Health(args) => node::health(args).await,
+        Command::Check(args) => check::run(args),
+        Command::Recovery(command) => recovery::run(command).await,
         Command::Actor(command) => actor::run(command).await,
         Command::Identity(command) => identity::run(command).await,
         Command::Token(args) => identity::token(args),

@@ -1,7 +1,7 @@
 //! `caseledger verify`.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io::BufRead,
     path::{Path, PathBuf},
 };
@@ -32,10 +32,12 @@ pub struct Args {
     pin: Vec<String>,
 }
 
-fn read_pin(pin: &str) -> Result<(ActorId, PublicKey)> {
+/// An actor, its master, and the sequence below which that master's keys no longer count.
+fn read_pin(pin: &str) -> Result<(ActorId, PublicKey, u32)> {
     match pin.rsplit_once('=').filter(|_| !Path::new(pin).exists()) {
-        Some((actor, master)) => Ok((actor.parse()?, master.to_lowercase().parse()?)),
-        None => read_manifest(Path::new(pin)).map(|manifest| (manifest.actor.clone(), manifest.master_key)),
+        Some((actor, master)) => Ok((actor.parse()?, master.to_lowercase().parse()?, 0)),
+        None => read_manifest(Path::new(pin))
+            .map(|manifest| (manifest.actor.clone(), manifest.master_key, manifest.sequence)),
     }
 }
 
@@ -62,7 +64,7 @@ fn next_chunk(reader: &mut dyn BufRead, number: &mut u64) -> Result<Vec<(u64, St
 }
 
 /// Returns the audit, and the number of the last line that held an entry.
-fn audit(reader: &mut dyn BufRead) -> Result<(Audit, u64)> {
+fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<(Audit, u64)> {
     let (mut audit, mut number, mut last_entry) = (None::<Audit>, 0, 0);
     loop {
         let chunk = next_chunk(reader, &mut number)?;
@@ -80,7 +82,7 @@ fn audit(reader: &mut dyn BufRead) -> Result<(Audit, u64)> {
             let taken = line.and_then(|line| match (&mut audit, line) {
                 (Some(audit), line) => audit.take(line),
                 (None, Checked::Other(ref line)) if let Line::Seed(seed) = &**line => {
-                    Audit::new(seed.clone()).map(|new| audit = Some(new))
+                    Audit::new(seed.clone(), floors.clone()).map(|new| audit = Some(new))
                 }
                 (None, _) => bail!("an export starts with its CaseSeed"),
             });
@@ -91,7 +93,9 @@ fn audit(reader: &mut dyn BufRead) -> Result<(Audit, u64)> {
 
 pub fn run(args: Args) -> Result<()> {
     let pins = args.pin.iter().map(|pin| read_pin(pin)).collect::<Result<BTreeSet<_>>>()?;
-    let (audit, last_entry) = audit(&mut input::open(&args.file)?)?;
+    let (audit, last_entry) =
+        audit(&mut input::open(&args.file)?, &pins.iter().map(|(_, master, floor)| (*master, *floor)).collect())?;
+    let pins: BTreeSet<_> = pins.into_iter().map(|(actor, master, _)| (actor, master)).collect();
     let (tail, signed) = (audit.tail, audit.manager_signed());
     ensure!(tail.index >= 0, "the export has no entries");
     audit.check_pins(&pins)?;

@@ -44,21 +44,22 @@ impl Dialler {
         let (channel, peer) = connect_proven(endpoint).await?;
         // Another replica of this actor may have announced a rotation that this one has not noticed yet.
         self.node.notice_identity(&self.identity_folder);
-        let own = self.node.step(|replica, _| {
+        let admitted = self.node.write(|replica, _| {
             let (base, uri) = (replica.base(), endpoint.uri());
             let master = base.wallet().of_actor(actor).map(|known| known.master_key);
             ensure!(master == Some(peer.master_key), "{uri} cannot prove the pinned key of {actor}");
             _ = base.admit(&peer)?;
             ensure!(base.correction_of(&peer).is_none(), "{uri} proves a key that has been superseded or revoked");
             Ok(base.identity().clone())
-        })?;
+        });
+        let own = admitted.await?.0?;
         // The other node may not know this key yet, or may know that it is no longer good. A refusal here is no
         // failure: if the key is unknown, the token will be refused in its turn.
         let request = pb::SubmitManifestRequest { manifest_json: own.manifest().to_json() };
         if let Ok(Ok(answer)) = timeout(DIAL_TIMEOUT, TrustClient::new(channel.clone()).submit_manifest(request)).await
             && let Ok(newer) = Manifest::parse(&answer.get_ref().newer_manifest_json)
         {
-            _ = self.node.step(|replica, _| replica.base().admit(&newer))?;
+            _ = self.node.commit(|replica, _| replica.base().admit(&newer)).await?;
         }
         ensure!(
             self.node.step(|replica, _| replica.base().may_sign()),
@@ -94,7 +95,7 @@ impl Dialler {
     pub async fn keep_peer(&self, actor: &ActorId, endpoint: &Endpoint) {
         let (mut waits, mut last_failure) = (redial_waits(), None);
         loop {
-            if self.node.step(|replica, _| replica.base().wallet().of_actor(actor).is_some()) {
+            if self.node.step(|replica, _| replica.base().may_gossip_with(actor)).unwrap_or(false) {
                 let ended = async { self.gossip(&self.connect(endpoint, actor).await?).await }.await;
                 match ended
                     .with_context(|| format!("no gossip with {actor}, and trying again"))

@@ -126,6 +126,7 @@ impl Link {
     /// Returns when the link is to be renewed, or fails.
     async fn converse(&self, Connection { manager, requests, mut responses }: Connection) -> Result<()> {
         let node = &self.dialler.node;
+        let reopened = node.reopened();
         let hello = node.step(|replica, now| replica.link_opened(now));
         requests.send(pb::SyncRequest { hello: Some(hello.into()), messages: Vec::new() }).await?;
         let sending = async {
@@ -139,8 +140,9 @@ impl Link {
         let receiving = async {
             while let Some(response) = responses.message().await.map_err(status_error)? {
                 let messages = response.messages.into_iter().map(down_from_wire).collect::<Result<Vec<_>, _>>()?;
-                node.room().await;
-                node.step(|replica, now| messages.into_iter().try_for_each(|message| replica.handle(message, now)))?;
+                node.write(|replica, now| messages.into_iter().try_for_each(|message| replica.handle(message, now)))
+                    .await?
+                    .0?;
             }
             bail!("the manager ended the link")
         };
@@ -148,6 +150,7 @@ impl Link {
             ended = sending => ended,
             ended = receiving => ended,
             ended = self.dialler.gossip(&manager) => ended,
+            () = reopened => bail!("this node has opened its log again"),
         }
     }
 }

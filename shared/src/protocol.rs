@@ -2,7 +2,7 @@
 
 use crate::{
     case::{Draft, Received},
-    chain::{CaseId, NodeId, Position, Seed, Standing},
+    chain::{CaseId, Entry, NodeId, Position, Seed, Standing},
     refusal::{Refusal, Result},
     trust::{SecretKey, UncheckedManifest, UncheckedValidation},
 };
@@ -50,12 +50,34 @@ pub struct Statement {
     pub position: Option<Position>,
 }
 
+/// Asks for entries that are damaged or lost, from the highest down.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetch {
+    pub case: CaseId,
+    pub highest: i32,
+    pub count: u32,
+}
+
+impl Fetch {
+    /// One answer holds this much, or one entry. The asker then asks for the rest.
+    pub const BYTES_MAX: usize = 512 << 10;
+}
+
 #[derive(Clone, Debug)]
 pub enum ToManager {
     Read(Statement),
     Reject(Statement),
-    Fault { case: CaseId, detail: String },
-    Acts { number: u64, acts: Vec<Submission> },
+    Fault {
+        case: CaseId,
+        detail: String,
+    },
+    Acts {
+        number: u64,
+        acts: Vec<Submission>,
+    },
+    Fetch(Fetch),
+    /// An entry that the manager has asked for.
+    Offer(Box<Entry>),
 }
 
 impl ToManager {
@@ -85,7 +107,10 @@ pub enum ToReplica<Entries = Announced> {
         case: CaseId,
         verdict: Option<(Standing, Position)>,
     },
+    /// The answer to a Read while the manager is taking entries back.
+    Paused(CaseId),
     Reseed(Reseed),
+    Fetch(Fetch),
     Results {
         number: u64,
         results: Vec<Result<Receipt>>,

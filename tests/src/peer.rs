@@ -88,6 +88,7 @@ impl Peer {
             Down::Seed(_) => "seed".into(),
             Down::Announce(entry) => format!("entry {}", entry.log_index()),
             Down::ReadAnswer(answer) => format!("{:?}", answer.standing()),
+            Down::Fetch(_) => "fetch".into(),
             Down::Reseed(_) => "reseed".into(),
             Down::Results(results) => match &results.results[0].outcome {
                 Some(pb::submit_result::Outcome::Receipt(receipt)) => format!("receipt {:?}", receipt.standing()),

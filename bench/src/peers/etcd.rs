@@ -60,10 +60,17 @@ struct NewMember {
     is_learner: bool,
 }
 
-async fn call<T: Message + Default + 'static>(channel: &Channel, call: &str, request: impl Message + 'static) -> Result<T> {
+async fn call<T: Message + Default + 'static>(
+    channel: &Channel,
+    call: &str,
+    request: impl Message + 'static,
+) -> Result<T> {
     let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
     grpc.ready().await?;
-    Ok(grpc.unary(Request::new(request), format!("/etcdserverpb.{call}").parse()?, Codec::default()).await?.into_inner())
+    Ok(grpc
+        .unary(Request::new(request), format!("/etcdserverpb.{call}").parse()?, Codec::default())
+        .await?
+        .into_inner())
 }
 
 pub struct Etcd(Servers);
@@ -73,7 +80,10 @@ impl Etcd {
         let mut etcd = Self(servers);
         (0..=followers).try_for_each(|number| etcd.spawn(number, followers + 1, "new"))?;
         let leader = etcd.connect(0)?;
-        poll(|| async { call::<Range>(&leader, "KV/Range", Pair { key: "none".into(), ..Pair::default() }).await.map(|_| true) }).await?;
+        poll(|| async {
+            call::<Range>(&leader, "KV/Range", Pair { key: "none".into(), ..Pair::default() }).await.map(|_| true)
+        })
+        .await?;
         Ok(etcd)
     }
 
@@ -83,7 +93,8 @@ impl Etcd {
 
     fn spawn(&mut self, number: usize, members: usize, state: &str) -> Result<()> {
         let (clients, peers) = (self.url(number), self.url(5 + number));
-        let cluster = (0..members).map(|member| format!("n{member}={}", self.url(5 + member))).collect::<Vec<_>>().join(",");
+        let cluster =
+            (0..members).map(|member| format!("n{member}={}", self.url(5 + member))).collect::<Vec<_>>().join(",");
         // The first member times out first, so that it leads and the writers need no forwarding.
         let election = if number == 0 { 500 } else { 2500 };
         let flags = format!(
@@ -99,7 +110,10 @@ impl Etcd {
     }
 
     async fn await_member(&self, number: usize, count: usize) -> Result<()> {
-        let (member, all) = (self.connect(number)?, Pair { key: "0".into(), value_or_end: ":".into(), serializable: true, count_only: true });
+        let (member, all) = (
+            self.connect(number)?,
+            Pair { key: "0".into(), value_or_end: ":".into(), serializable: true, count_only: true },
+        );
         poll(|| async { Ok(call::<Range>(&member, "KV/Range", all.clone()).await?.count as usize == count) }).await
     }
 }
@@ -120,7 +134,8 @@ impl Log for Etcd {
     }
 
     async fn add_follower(&mut self, count: usize) -> Result<()> {
-        call::<()>(&self.connect(0)?, "Cluster/MemberAdd", NewMember { peer_url: self.url(8), is_learner: true }).await?;
+        call::<()>(&self.connect(0)?, "Cluster/MemberAdd", NewMember { peer_url: self.url(8), is_learner: true })
+            .await?;
         self.spawn(3, 4, "existing")?;
         self.await_member(3, count).await
     }
@@ -129,7 +144,12 @@ impl Log for Etcd {
         let read = |number| async move {
             let (channel, mut count) = (self.connect(0)?, 0);
             for case in (number..CASES).step_by(4) {
-                let range = Pair { key: format!("{case}/"), value_or_end: format!("{case}0"), serializable: true, count_only: false };
+                let range = Pair {
+                    key: format!("{case}/"),
+                    value_or_end: format!("{case}0"),
+                    serializable: true,
+                    count_only: false,
+                };
                 count += call::<Range>(&channel, "KV/Range", range).await?.pairs.len();
             }
             anyhow::Ok(count)
@@ -142,10 +162,21 @@ impl Log for Etcd {
 impl Writer for Channel {
     async fn write(&mut self, cases: &[usize]) -> Result<()> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let put = |case| Pair { key: format!("{case}/{:012}", NEXT.fetch_add(1, Ordering::Relaxed)), value_or_end: act(Some(ANY_STAMP), None), ..Pair::default() };
+        let put = |case| Pair {
+            key: format!("{case}/{:012}", NEXT.fetch_add(1, Ordering::Relaxed)),
+            value_or_end: act(Some(ANY_STAMP), None),
+            ..Pair::default()
+        };
         match cases {
             [case] => call(self, "KV/Put", put(case)).await,
-            _ => call(self, "KV/Txn", Transaction { success: cases.iter().map(|case| Operation { put: Some(put(case)) }).collect() }).await,
+            _ => {
+                call(
+                    self,
+                    "KV/Txn",
+                    Transaction { success: cases.iter().map(|case| Operation { put: Some(put(case)) }).collect() },
+                )
+                .await
+            }
         }
     }
 }

@@ -34,7 +34,8 @@ async fn api(client: &Client, call: &str, request: Value) -> Result<Value> {
 impl Nats {
     pub async fn start(mut servers: Servers, followers: usize) -> Result<Self> {
         for number in 0..=followers {
-            let routes: Vec<_> = (0..=followers).map(|other| format!("nats://127.0.0.1:{}", servers.port(5 + other))).collect();
+            let routes: Vec<_> =
+                (0..=followers).map(|other| format!("nats://127.0.0.1:{}", servers.port(5 + other))).collect();
             let mut settings = json!({
                 "server_name": format!("n{number}"),
                 "listen": format!("127.0.0.1:{}", servers.port(number)),
@@ -46,8 +47,12 @@ impl Nats {
             std::fs::write(servers.folder().join(format!("{number}.conf")), serde_json::to_string_pretty(&settings)?)?;
             servers.spawn(Command::new("nats-server").args(["-c", &format!("{number}.conf")]), Signal::KILL)?;
         }
-        let (nats, stream) = (Self(servers), json!({"name": "acts", "subjects": ["case.*"], "num_replicas": followers + 1, "allow_atomic": true}));
-        poll(|| async { api(&nats.connect().await?, "STREAM.CREATE.acts", stream.clone()).await.map(|_| true) }).await?;
+        let (nats, stream) = (
+            Self(servers),
+            json!({"name": "acts", "subjects": ["case.*"], "num_replicas": followers + 1, "allow_atomic": true}),
+        );
+        poll(|| async { api(&nats.connect().await?, "STREAM.CREATE.acts", stream.clone()).await.map(|_| true) })
+            .await?;
         Ok(nats)
     }
 
@@ -70,7 +75,14 @@ impl Log for Nats {
     async fn await_followers(&self, _: usize) -> Result<()> {
         let client = self.connect().await?;
         let is_current = |follower: &Value| follower["current"] == true && follower["lag"].is_null();
-        poll(|| async { Ok(api(&client, "STREAM.INFO.acts", Value::Null).await?["cluster"]["replicas"].as_array().context("no followers")?.iter().all(is_current)) }).await
+        poll(|| async {
+            Ok(api(&client, "STREAM.INFO.acts", Value::Null).await?["cluster"]["replicas"]
+                .as_array()
+                .context("no followers")?
+                .iter()
+                .all(is_current))
+        })
+        .await
     }
 
     /// Followers join by raising the number of replicas, so the stream is first taken down to two.
@@ -80,7 +92,10 @@ impl Log for Nats {
             let mut stream = api(&client, "STREAM.INFO.acts", Value::Null).await?["config"].take();
             stream["num_replicas"] = replicas.into();
             poll(|| async { api(&client, "STREAM.UPDATE.acts", stream.clone()).await.map(|_| true) }).await?;
-            let followers = async || Ok(api(&client, "STREAM.INFO.acts", Value::Null).await?["cluster"]["replicas"].as_array().map(Vec::len) == Some(replicas - 1));
+            let followers = async || {
+                Ok(api(&client, "STREAM.INFO.acts", Value::Null).await?["cluster"]["replicas"].as_array().map(Vec::len)
+                    == Some(replicas - 1))
+            };
             poll(followers).await?;
         }
         self.await_followers(count).await
@@ -88,14 +103,24 @@ impl Log for Nats {
 
     async fn read_all(&self) -> Result<usize> {
         let client = self.connect().await?;
-        let settings = json!({"stream_name": "acts", "config": {"ack_policy": "none", "mem_storage": true, "num_replicas": 1}});
+        let settings =
+            json!({"stream_name": "acts", "config": {"ack_policy": "none", "mem_storage": true, "num_replicas": 1}});
         let consumer = api(&client, "CONSUMER.CREATE.acts", settings).await?;
-        let (name, total) = (consumer["name"].as_str().context("no consumer")?, consumer["num_pending"].as_u64().context("no count")? as usize);
+        let (name, total) = (
+            consumer["name"].as_str().context("no consumer")?,
+            consumer["num_pending"].as_u64().context("no count")? as usize,
+        );
         let (inbox, mut count) = (client.new_inbox(), 0);
         let mut messages = client.subscribe(inbox.clone()).await?;
         while count < total {
             let batch = 10_000.min(total - count);
-            client.publish_with_reply(format!("$JS.API.CONSUMER.MSG.NEXT.acts.{name}"), inbox.clone(), batch.to_string().into()).await?;
+            client
+                .publish_with_reply(
+                    format!("$JS.API.CONSUMER.MSG.NEXT.acts.{name}"),
+                    inbox.clone(),
+                    batch.to_string().into(),
+                )
+                .await?;
             count += messages.by_ref().take(batch).count().await;
         }
         Ok(count)
@@ -108,7 +133,8 @@ impl Writer for Client {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed).to_string();
         for (sequence, case) in (1..).zip(cases) {
-            let (subject, body, mut headers) = (format!("case.{case}"), act(Some(ANY_STAMP), None).into(), HeaderMap::new());
+            let (subject, body, mut headers) =
+                (format!("case.{case}"), act(Some(ANY_STAMP), None).into(), HeaderMap::new());
             if cases.len() > 1 {
                 headers.insert("Nats-Batch-Id", id.as_str());
                 headers.insert("Nats-Batch-Sequence", sequence.to_string());

@@ -63,7 +63,16 @@ impl Postgres {
 
     async fn spawn(&mut self, number: usize) -> Result<()> {
         let mut server = self.command("postgres");
-        server.args(["-D", &number.to_string(), "-p", &self.servers.port(number).to_string(), "-h", "127.0.0.1", "-k", ""]);
+        server.args([
+            "-D",
+            &number.to_string(),
+            "-p",
+            &self.servers.port(number).to_string(),
+            "-h",
+            "127.0.0.1",
+            "-k",
+            "",
+        ]);
         server.args("-c shared_buffers=1GB -c max_wal_size=8GB -c wal_keep_size=2GB -c autovacuum=off".split(' '));
         self.servers.spawn(&mut server, Signal::QUIT)?;
         poll(|| async { self.connect(number).await.map(|_| true) }).await
@@ -115,7 +124,8 @@ impl Log for Postgres {
         for number in 0..4 {
             let client = self.connect(0).await?;
             readers.push(tokio::spawn(async move {
-                let (select, mut count) = (client.prepare("SELECT * FROM entries WHERE case_id = $1 ORDER BY log_index").await?, 0);
+                let (select, mut count) =
+                    (client.prepare("SELECT * FROM entries WHERE case_id = $1 ORDER BY log_index").await?, 0);
                 for case in (number..CASES as i32).step_by(4) {
                     let mut rows = pin!(client.query_raw(&select, [case]).await?);
                     while let Some(row) = rows.try_next().await? {
@@ -138,7 +148,8 @@ struct Inserter {
 
 impl Inserter {
     fn row(&self, case: usize) -> (i32, i32, Vec<u8>, Vec<u8>, String) {
-        let (act, (index, previous)) = (act(Some(ANY_STAMP), None), self.tails.lock().get(&case).copied().unwrap_or((0, Hex([0; 32]))));
+        let (act, (index, previous)) =
+            (act(Some(ANY_STAMP), None), self.tails.lock().get(&case).copied().unwrap_or((0, Hex([0; 32]))));
         let hash = Hash::of(&[&previous.0, act.as_bytes()]);
         self.tails.lock().insert(case, (index + 1, hash));
         (case as i32, index, previous.0.into(), hash.0.into(), act)

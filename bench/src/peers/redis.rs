@@ -29,7 +29,14 @@ impl Redis {
         let (folder, mut server) = (self.0.folder().join(number.to_string()), Command::new("redis-server"));
         std::fs::create_dir(&folder)?;
         let settings = "--bind 127.0.0.1 --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0 --rdbcompression no --repl-diskless-sync-delay 0";
-        server.args(["--port", &self.0.port(number).to_string(), "--save", "", "--client-output-buffer-limit", "replica 0 0 0"]);
+        server.args([
+            "--port",
+            &self.0.port(number).to_string(),
+            "--save",
+            "",
+            "--client-output-buffer-limit",
+            "replica 0 0 0",
+        ]);
         server.args(settings.split(' ')).arg("--dir").arg(folder);
         if number > 0 {
             server.args(["--replicaof", "127.0.0.1", &self.0.port(0).to_string()]);
@@ -37,7 +44,9 @@ impl Redis {
         self.0.spawn(&mut server, Signal::KILL)?;
         poll(|| async {
             let info: String = redis::cmd("INFO").query_async(&mut self.connect(number).await?).await?;
-            let is_durable = ["aof_enabled:1", "aof_rewrite_in_progress:0", "aof_rewrite_scheduled:0"].iter().all(|line| info.contains(line));
+            let is_durable = ["aof_enabled:1", "aof_rewrite_in_progress:0", "aof_rewrite_scheduled:0"]
+                .iter()
+                .all(|line| info.contains(line));
             Ok(is_durable && (number == 0 || info.contains("master_link_status:up")))
         })
         .await
@@ -46,7 +55,9 @@ impl Redis {
     async fn connect(&self, number: usize) -> Result<MultiplexedConnection> {
         let address = redis::IntoConnectionInfo::into_connection_info(("127.0.0.1", self.0.port(number)))?;
         let client = redis::Client::open(address.set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
-        Ok(client.get_multiplexed_async_connection_with_config(&AsyncConnectionConfig::new().set_response_timeout(None)).await?)
+        Ok(client
+            .get_multiplexed_async_connection_with_config(&AsyncConnectionConfig::new().set_response_timeout(None))
+            .await?)
     }
 }
 
@@ -64,7 +75,13 @@ impl Log for Redis {
     async fn await_followers(&self, _: usize) -> Result<()> {
         // WAITAOF waits for the connection's own last write, and so for all before it.
         let mut wait = redis::pipe();
-        Ok(wait.cmd("SET").arg(&["end", ""]).cmd("WAITAOF").arg(&[1, 2, 0]).exec_async(&mut self.connect(0).await?).await?)
+        Ok(wait
+            .cmd("SET")
+            .arg(&["end", ""])
+            .cmd("WAITAOF")
+            .arg(&[1, 2, 0])
+            .exec_async(&mut self.connect(0).await?)
+            .await?)
     }
 
     async fn add_follower(&mut self, _: usize) -> Result<()> {
@@ -78,7 +95,12 @@ impl Log for Redis {
             readers.push(tokio::spawn(async move {
                 let mut count = 0;
                 for case in (number..CASES).step_by(4) {
-                    count += redis::cmd("XRANGE").arg(case).arg(&["-", "+"]).query_async::<Vec<Value>>(&mut connection).await?.len();
+                    count += redis::cmd("XRANGE")
+                        .arg(case)
+                        .arg(&["-", "+"])
+                        .query_async::<Vec<Value>>(&mut connection)
+                        .await?
+                        .len();
                 }
                 Ok(count)
             }));

@@ -47,6 +47,10 @@ impl Cursor {
         self.stated.is_some()
     }
 
+    pub fn acknowledged(&self) -> i32 {
+        self.stated.unwrap_or(-1).max(-1)
+    }
+
     /// Whether the replica has shown that it holds the seed.
     pub fn has_seed(&self) -> bool {
         self.stated > Some(NOTHING)

@@ -11,13 +11,17 @@ use caseledger_shared::{
 use super::{Manager, admission::seal};
 
 /// After a start, an expiry waits this long for the case's nodes. One of them may hold an extension that this log lacks.
-const REPORTS_WAIT: Duration = Duration::from_secs(30);
+pub(super) const REPORTS_WAIT: Duration = Duration::from_secs(30);
 
 impl Manager {
     pub(super) fn do_duties(&mut self, id: CaseId, now: Now) -> Result<()> {
         loop {
             let (store, wallet) = self.base.store_and_wallet();
-            match store.case(id)?.and_then(|case| case.state.next_duty(|actor| wallet.of_actor(actor).cloned())) {
+            match store
+                .case(id)?
+                .filter(|case| case.incomplete.is_none())
+                .and_then(|case| case.state.next_duty(|actor| wallet.of_actor(actor).cloned()))
+            {
                 Some(duty) => self.write_duty(id, &duty, now)?,
                 None => return Ok(()),
             }
@@ -36,7 +40,7 @@ impl Manager {
     pub(super) fn update_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
         loop {
             let (store, wallet) = self.base.store_and_wallet();
-            let case = store.case(id)?.filter(|case| !case.state.closed);
+            let case = store.case(id)?.filter(|case| !case.state.closed && case.incomplete.is_none());
             let Some(held) = case.and_then(|case| case.state.participant(actor)?.manifest.as_ref()) else {
                 return Ok(());
             };
@@ -65,7 +69,7 @@ impl Manager {
         let due =
             state.filter(|state| state.expiry().is_some_and(|end| end <= now.wall)).and_then(|state| state.embargo());
         let Some(duty) = due.map(|embargo| Duty::EndEmbargo(embargo.id.clone())) else { return Ok(true) };
-        if now.uptime < self.started + REPORTS_WAIT && !self.all_nodes_have_reported(id)? {
+        if self.is_paused(id)? || now.uptime < self.started + REPORTS_WAIT && !self.all_nodes_have_reported(id)? {
             return Ok(false);
         }
         self.write_duty(id, &duty, now)?;

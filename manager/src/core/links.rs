@@ -103,6 +103,34 @@ impl Links {
         self.open.get_mut(&id).ok_or_else(closed)
     }
 
+    pub fn node_of(&mut self, id: LinkId) -> Result<NodeId> {
+        self.link(id).map(|link| link.node)
+    }
+
+    pub fn send(&mut self, id: LinkId, message: ToReplica<Plan>) -> Result<()> {
+        self.link(id).map(|link| link.send(message))
+    }
+
+    /// Sends to each link of these actors that is keeping up.
+    pub fn send_to_each(&mut self, is_chosen: impl Fn(&ActorId) -> bool, message: impl Fn() -> ToReplica<Plan>) {
+        self.open
+            .values_mut()
+            .filter(|link| link.outbox.len() < OUTBOX_MAX && is_chosen(&link.grant.actor))
+            .for_each(|link| link.send(message()));
+    }
+
+    /// Each linked node, with whether it has stated all its cases.
+    pub fn greetings(&self) -> impl Iterator<Item = ((ActorId, NodeId), bool)> {
+        self.open
+            .values()
+            .map(|link| ((link.grant.actor.clone(), link.node), !matches!(link.phase, Phase::Greeting { .. })))
+    }
+
+    /// The replicas dial again at once, and state their positions afresh.
+    pub fn close_all(&mut self) {
+        *self = Self::default();
+    }
+
     pub fn cursor(&mut self, case: CaseId, id: LinkId) -> Result<(&mut Link, &mut Cursor)> {
         Ok((self.open.get_mut(&id).ok_or_else(closed)?, self.cursors.entry((case, id)).or_default()))
     }
@@ -157,10 +185,29 @@ impl Manager {
         }
     }
 
+    /// How many entries, of all its cases, each linked node may see and has not acknowledged.
+    pub(super) fn link_lags(&mut self) -> Result<Vec<(ActorId, NodeId, u64)>> {
+        let mut lags: BTreeMap<_, _> =
+            self.links.open.iter().map(|(id, link)| (*id, (link.grant.actor.clone(), link.node, 0))).collect();
+        let behind = self
+            .links
+            .cursors
+            .iter()
+            .filter(|(_, cursor)| cursor.is_queued || cursor.is_parked || cursor.sent > cursor.acknowledged());
+        for ((case, id), cursor) in behind {
+            let Some((actor, _, lag)) = lags.get_mut(id) else { continue };
+            let horizon = self.base.store.case(*case)?.and_then(|case| case.horizon(actor));
+            *lag += horizon.map_or(0, |horizon| {
+                u64::try_from(i64::from(horizon.index) - i64::from(cursor.acknowledged())).unwrap_or(0)
+            });
+        }
+        Ok(lags.into_values().collect())
+    }
+
     /// The link's grant, if it still counts.
     fn grant_of(&mut self, id: LinkId, now: Now) -> Result<Grant> {
         let grant = self.links.link(id)?.grant.clone();
-        self.check_grant(&grant, Purpose::Ledger, now).map(|()| grant)
+        self.check_grant(&grant, Purpose::Link, now).map(|()| grant)
     }
 
     /// Whether the link may be given more messages. A replica that does not read its answers must not pile them up.
@@ -178,16 +225,18 @@ impl Manager {
         let grant = self.grant_of(id, now)?;
         let answer = match message {
             ToManager::Read(statement) => {
-                let verdict = self.handle_read(id, &grant.actor, statement, now)?;
+                let answer = self.handle_read(id, &grant.actor, statement, now)?;
                 let link = self.links.link(id)?;
                 if let Phase::Greeting { reads_left, .. } = link.phase {
                     link.phase = Phase::Greeting { reads_left: reads_left - 1, until: now.uptime + GREETING_PAUSE_MAX };
                     link.end_greeting_if_due(now.uptime);
                 }
-                ToReplica::ReadAnswer { case: statement.case, verdict }
+                answer
             }
             ToManager::Reject(statement) => return self.handle_reject(id, &grant.actor, statement, now),
             ToManager::Fault { case, detail } => return self.handle_fault(&grant.actor, case, &detail, now),
+            ToManager::Fetch(fetch) => return self.handle_fetch(id, &grant.actor, fetch),
+            ToManager::Offer(entry) => return self.handle_offer(&entry, now),
             ToManager::Acts { number, acts } => {
                 grant.check_may_write()?;
                 ToReplica::Results { number, results: self.submit(&grant.actor, Some(id), acts, now) }
@@ -204,8 +253,10 @@ impl Manager {
         let link = self.links.link(id)?;
         let (mut messages, mut count, mut bytes) = (Vec::new(), 0, 0);
         while count < POLL_MESSAGES
+            && bytes < POLL_BYTES
             && let Some(message) = link.outbox.pop_front()
         {
+            bytes += if let ToReplica::Announce(plan) = &message { plan.bytes() } else { 0 };
             count += if let ToReplica::Results { results, .. } = &message { results.len() } else { 1 };
             messages.push(message);
         }
@@ -257,20 +308,33 @@ impl Manager {
     ) -> Result<usize> {
         let (_, cursor) = self.links.cursor(case, id)?;
         cursor.is_queued = false;
-        let horizon = self.base.store.case(case)?.and_then(|case| case.horizon(actor));
-        let Some(horizon) = horizon.filter(|_| !cursor.is_parked) else { return Ok(0) };
+        // The cursor waits before a damaged entry, until that has been mended.
+        let last = self
+            .base
+            .store
+            .case(case)?
+            .and_then(|case| Some(case.horizon(actor)?.index.min(case.readable_after(cursor.sent))));
+        let Some(last) = last.filter(|_| !cursor.is_parked && self.recovery.reason.is_none()) else { return Ok(0) };
         messages.extend(self.take_seed(id, case, now)?);
         let (link, cursor) = self.links.cursor(case, id)?;
-        let plan = self.base.store.plan(case, cursor.sent, horizon.index, bytes_max)?;
+        let plan = self.base.store.plan(case, cursor.sent, last, bytes_max)?;
         let bytes = plan.bytes();
         if !plan.is_empty() {
             cursor.note_sent(plan.through(), now.uptime);
             messages.push(ToReplica::Announce(plan));
         }
-        if cursor.sent < horizon.index {
+        if cursor.sent < last {
             link.enqueue(case, cursor);
         }
         Ok(bytes)
+    }
+
+    /// Takes a cursor back to before entries that could not be read after all.
+    pub fn unsend(&mut self, id: LinkId, plan: &Plan) {
+        if let Ok((link, cursor)) = self.links.cursor(plan.case, id) {
+            cursor.sent = cursor.sent.min(plan.after);
+            link.enqueue(plan.case, cursor);
+        }
     }
 
     /// The seed, if it is the next thing that the link needs. The link's actor must be allowed to see the case.

@@ -25,9 +25,12 @@ pub struct NewCase {
 impl Manager {
     /// Writes the seed and entry 0, and returns the case's id.
     pub fn create_case(&mut self, creator: &ActorId, new: NewCase, now: Now) -> Result<CaseId> {
+        self.check_not_recovering()?;
         let owner = new.owner.unwrap_or_else(|| creator.clone());
         let retry = new.id.as_deref().map(|id| RetryKey::new(creator, id));
-        if let Some(first) = retry.map(|retry| self.base.store.retried(retry)).transpose()?.flatten() {
+        if let Some(first) =
+            retry.zip(new.id.as_deref()).map(|(retry, id)| self.base.store.retried(retry, id)).transpose()?.flatten()
+        {
             let is_same = matches!(Act::of_entry(&first)?.deed, Deed::CreateCase { seed, name, .. } if seed.owner == owner && name == new.name);
             require!(
                 is_same,

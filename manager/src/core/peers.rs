@@ -1,7 +1,7 @@
 //! Each peer's acknowledged position: per node, and per actor for callers with no node.
 
 use std::{
-    collections::{BTreeMap, VecDeque, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, VecDeque, hash_map::Entry},
     time::Duration,
 };
 
@@ -119,6 +119,17 @@ impl Manager {
             (peer, lag.max(0), is_connected)
         });
         Ok(described.collect())
+    }
+
+    /// Every node that has ever stated a position.
+    pub(super) fn known_nodes(&self) -> Result<BTreeSet<(ActorId, NodeId)>> {
+        let (mut nodes, mut after) = (BTreeSet::new(), String::new());
+        loop {
+            let page = self.base.store.scan::<Peer>("peer/", &after, 4096)?;
+            let Some((last, _)) = page.last() else { return Ok(nodes) };
+            after.clone_from(last);
+            nodes.extend(page.into_iter().filter_map(|(_, peer)| Some((peer.actor, peer.node?))));
+        }
     }
 
     /// Whether every node that is known to hold the case has stated a position that the ledger holds, on an open link.

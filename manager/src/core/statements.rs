@@ -11,11 +11,12 @@
 use std::time::Duration;
 
 use caseledger_shared::{
-    case::not_found,
+    case::{Participant, not_found},
     chain::{ActorId, CaseId, Now, Position, Standing},
     core::LinkId,
     protocol::{Reseed, Statement, ToReplica},
-    refusal::{Result, quote},
+    refusal::{Reason, Result, quote},
+    store::{Case, Plan},
 };
 
 use super::{Manager, cursor::NOTHING};
@@ -65,17 +66,24 @@ impl Manager {
 
     /// A Read from a caller with no link, which pulls the missing entries itself.
     pub fn read(&mut self, caller: &ActorId, statement: Statement, now: Now) -> Result<Verdict> {
+        self.base.store.visible(statement.case, caller)?;
         self.judge(Via::Read, caller, None, statement, now)?.ok_or_else(|| not_found(statement.case))
     }
 
+    /// Returns the answer.
     pub(super) fn handle_read(
         &mut self,
         link: LinkId,
         actor: &ActorId,
         statement: Statement,
         now: Now,
-    ) -> Result<Option<Verdict>> {
-        self.judge(Via::Read, actor, Some(link), statement, now)
+    ) -> Result<ToReplica<Plan>> {
+        let (case, verdict) = (statement.case, self.judge_on_link(Via::Read, link, actor, statement, now)?);
+        let is_active = |case: &Case| case.state.participant(actor).is_some_and(Participant::is_active);
+        if verdict.is_none() && (self.recovery.reason.is_some() || self.base.store.case(case)?.is_some_and(is_active)) {
+            return Ok(ToReplica::Paused(case));
+        }
+        Ok(ToReplica::ReadAnswer { case, verdict })
     }
 
     pub(super) fn handle_reject(
@@ -86,7 +94,24 @@ impl Manager {
         now: Now,
     ) -> Result<()> {
         self.counters.rejects += 1;
-        self.judge(Via::Reject, actor, Some(link), statement, now).map(drop)
+        self.judge_on_link(Via::Reject, link, actor, statement, now).map(drop)
+    }
+
+    /// There is no verdict while the case is paused, or is damaged at that position.
+    fn judge_on_link(
+        &mut self,
+        via: Via,
+        link: LinkId,
+        actor: &ActorId,
+        statement: Statement,
+        now: Now,
+    ) -> Result<Option<Verdict>> {
+        statement.position.map(|position| self.note_claim(link, actor, statement.case, position)).transpose()?;
+        if self.is_paused(statement.case)? {
+            return Ok(None);
+        }
+        self.judge(via, actor, Some(link), statement, now)
+            .or_else(|refusal| if refusal.reason == Reason::Damaged { Ok(None) } else { Err(refusal) })
     }
 
     pub(super) fn handle_fault(&mut self, actor: &ActorId, case: CaseId, detail: &str, now: Now) -> Result<()> {

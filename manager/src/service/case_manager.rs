@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use caseledger_proto as pb;
 use caseledger_shared::{
-    chain::Standing,
+    chain::{Now, Standing},
     core::Core,
     protocol::Statement,
     refusal::Result,
@@ -12,12 +12,12 @@ use caseledger_shared::{
         PAGE_BYTES, Stream, caller, page_of,
         wire::{entries_to_wire, optional_position, standing_to_wire},
     },
-    trust::Manifest,
+    trust::{Grant, Manifest},
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Service, sync};
-use crate::core::{Counters, Enrolment};
+use super::{Service, recovery::progress_to_wire, sync};
+use crate::core::{Counters, Enrolment, Manager};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -27,6 +27,14 @@ fn actor_to_wire((manifest, enrolment): (&Manifest, Enrolment)) -> pb::Actor {
         manifest_json: manifest.to_json(),
         takes_reports: enrolment.takes_reports,
         revoked: manifest.is_revocation(),
+    }
+}
+
+impl Service {
+    /// A change that only the operator may make.
+    async fn operate<T>(&self, caller: Grant, change: impl FnOnce(&mut Manager, Now) -> Result<T>) -> Result<T> {
+        self.node.step(|manager, _| manager.check_operator(&caller)).and(caller.check_may_write())?;
+        self.node.commit(change).await
     }
 }
 
@@ -45,7 +53,7 @@ impl pb::case_manager_server::CaseManager for Service {
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
                 let plan = node.run(|manager, _| manager.base().store.plan(case, after, horizon.index, PAGE_BYTES)).await?;
-                let entries = entries_to_wire(plan.read(node.disk())?, request.exact);
+                let entries = entries_to_wire(node.read(&plan)?, request.exact);
                 yield pb::ReadResponse { standing: standing_to_wire(Some(standing)), ledger_position: Some(horizon.into()), entries };
                 after = plan.through();
                 if after >= horizon.index {
@@ -78,9 +86,9 @@ impl pb::case_manager_server::CaseManager for Service {
 
     async fn add_actor(&self, request: Request<pb::AddActorRequest>) -> Answer<pb::AddActorResponse> {
         let (caller, request) = (caller(&request)?, request.into_inner());
-        self.node.step(|manager, _| manager.check_operator(&caller)).and(caller.check_may_write())?;
-        let manifest = Manifest::parse(&request.manifest_json)?;
-        let added = self.node.run(|manager, now| {
+        let manifest = Manifest::parse(&request.manifest_json);
+        let added = self.operate(caller, |manager, now| {
+            let manifest = manifest?;
             manager.enrol(&manifest, Some(Enrolment { takes_reports: request.takes_reports }), now)?;
             let actor = manager.actors(Bound::Included(manifest.actor.as_str())).next().map(actor_to_wire);
             Ok(pb::AddActorResponse { actor, manager_manifest_json: manager.base().identity().manifest().to_json() })
@@ -98,6 +106,32 @@ impl pb::case_manager_server::CaseManager for Service {
         });
         let (actors, next_page_token) = listed.await?;
         Ok(Response::new(pb::ListActorsResponse { actors, next_page_token }))
+    }
+
+    async fn get_recovery(&self, request: Request<pb::GetRecoveryRequest>) -> Answer<pb::RecoveryStatus> {
+        let caller = caller(&request)?;
+        let progress = self
+            .node
+            .run(|manager, _| manager.check_operator(&caller).and_then(|()| manager.recovery_progress()))
+            .await?;
+        Ok(Response::new(progress_to_wire(progress)))
+    }
+
+    async fn accept_unsigned(&self, request: Request<pb::AcceptUnsignedRequest>) -> Answer<pb::RecoveryStatus> {
+        let only =
+            Some(&request.get_ref().case_id).filter(|case| !case.is_empty()).map(|case| case.parse()).transpose();
+        let progress = self.operate(caller(&request)?, |manager, _| {
+            manager.accept_unsigned(only?).and_then(|()| manager.recovery_progress())
+        });
+        Ok(Response::new(progress_to_wire(progress.await?)))
+    }
+
+    async fn release_recovery(&self, request: Request<pb::ReleaseRecoveryRequest>) -> Answer<pb::RecoveryStatus> {
+        let discard = request.get_ref().discard_unsigned;
+        let progress = self.operate(caller(&request)?, |manager, now| {
+            manager.release(discard, now).and_then(|()| manager.recovery_progress())
+        });
+        Ok(Response::new(progress_to_wire(progress.await?)))
     }
 
     async fn get_manager_status(

@@ -66,10 +66,9 @@ impl Link {
     async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
         for message in messages {
             let message = up_from_wire(message, &grant.actor, now().wall)?;
-            self.node.room().await;
             std::future::poll_fn(|context| self.node.step(|manager, _| manager.poll_room(self.id, context.waker())))
                 .await?;
-            self.node.step(|manager, now| manager.handle(self.id, message, now))?;
+            self.node.write(|manager, now| manager.handle(self.id, message, now)).await?.0?;
         }
         Ok(())
     }
@@ -77,7 +76,10 @@ impl Link {
     async fn next_response(&self) -> Result<pb::SyncResponse> {
         let mut messages = Vec::new();
         for message in self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await? {
-            down_to_wire(message, self.node.disk(), &mut messages)?;
+            let read = |plan: &_| {
+                self.node.read(plan).inspect_err(|_| self.node.step(|manager, _| manager.unsend(self.id, plan)))
+            };
+            down_to_wire(message, |plan| read(plan).unwrap_or_default(), &mut messages);
         }
         Ok(pb::SyncResponse { messages })
     }

@@ -34,18 +34,16 @@ impl Writes for Service {
             owner: given(request.owner).map(|owner| owner.parse()).transpose()?,
             owner_roles: request.owner_roles.iter().map(|role| Role::parse(role)).collect::<Result<_>>()?,
         };
-        self.node.room().await;
-        let case = self.node.run(|manager, now| manager.create_case(&caller.actor, new, now)).await?;
+        let case = self.node.commit(|manager, now| manager.create_case(&caller.actor, new, now)).await?;
         Ok(get_case(&self.node, &caller.actor, pb::GetCaseRequest { case_id: case.to_string(), min_position: None })
             .await?)
     }
 
     async fn submit(&self, caller: &Grant, acts: Vec<Submission>) -> Result<Receipts> {
-        self.node.room().await;
-        let (results, ticket) = self.node.enter(|manager, now| {
+        let written = self.node.write(|manager, now| {
             manager.check_grant(caller, Purpose::Ledger, now).map(|()| manager.submit(&caller.actor, None, acts, now))
         });
-        let node = self.node.clone();
+        let ((results, ticket), node) = (written.await?, self.node.clone());
         Ok(Box::pin(async move { node.settle(ticket).await.and(results) }))
     }
 

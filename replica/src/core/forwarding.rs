@@ -117,7 +117,8 @@ impl Replica {
             && let Some((number, batch)) = self.writes.batches.range_mut(self.writes.unsent..).next()
         {
             let heard = |case| self.tracks.get(&case).map(|track| (track.heard, track.is_seeded));
-            let is_ready = |case| matches!(heard(case), Some((Some(_), true) | (Some(Heard::NoSuchCase), _)));
+            let is_ready =
+                |case| matches!(heard(case), Some((Some(_), true) | (Some(Heard::NoSuchCase | Heard::Paused), _)));
             if let Some(case) = batch.acts.iter().filter_map(|act| act.case).find(|case| !is_ready(*case)) {
                 // A batch that is sent again may find its case forgotten.
                 if heard(case).is_none() {

@@ -6,12 +6,10 @@ use caseledger_shared::{
     core::Base,
     protocol::{Announced, ToManager},
     refusal::{Reason, Refusal, Result},
+    trust::Manifest,
 };
 
 use super::Replica;
-
-/// Faults that the link has not taken yet. The manager only logs them.
-const FAULTS_WAITING_MAX: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -19,7 +17,7 @@ pub enum Outcome {
     Applied,
     AlreadyStored,
     Held,
-    /// Early, and farther ahead than all that fills the buffer.
+    /// Farther ahead than all that fills the buffer, or of a case that is being mended.
     Dropped,
     Conflicts,
     /// The case takes nothing until its operator decides.
@@ -39,14 +37,18 @@ fn commit(base: &mut Base, Received { entry, act }: Received) -> Result<Result<P
         Err(refusal) => return Ok(Err(Refusal { message: format!("entry {}: {refusal}", entry.index), ..refusal })),
         Ok(act) => act,
     };
-    for manifest in act.deed.manifests() {
+    list_all(base, entry.case, act.deed.manifests());
+    Ok(Ok(entry.position()))
+}
+
+pub(super) fn list_all<'a>(base: &mut Base, case: CaseId, manifests: impl IntoIterator<Item = &'a Manifest>) {
+    for manifest in manifests {
         if !base.contradicts_pin(manifest)
             && let Err(refusal) = base.list(manifest)
         {
-            tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
+            tracing::warn!(%case, "a participant's manifest is left out of the wallet: {refusal}");
         }
     }
-    Ok(Ok(entry.position()))
 }
 
 impl Replica {
@@ -80,6 +82,9 @@ impl Replica {
         let (case, position, predecessor) =
             (received.entry.case, received.entry.position(), received.entry.predecessor());
         let Some(tail) = self.tail(case)? else { return Ok(self.hold(received, None, now)) };
+        if let Some(outcome) = self.mend(&received.entry, now)? {
+            return Ok(outcome);
+        }
         if self.base.is_forked(case) {
             return Ok(Outcome::Forked);
         }
@@ -161,9 +166,6 @@ impl Replica {
         if self.log_allowance.take(now.uptime) {
             tracing::error!(%case, "dropped an entry: {fault}");
         }
-        if self.faults.len() < FAULTS_WAITING_MAX {
-            self.faults.push_back(ToManager::Fault { case, detail: fault.message.clone() });
-            self.sender.wake();
-        }
+        self.add_errand(ToManager::Fault { case, detail: fault.message.clone() });
     }
 }

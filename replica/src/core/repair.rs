@@ -11,7 +11,15 @@ use super::{Replica, track::Heard};
 impl Replica {
     pub(super) fn handle_reseed(&mut self, Reseed { seed, position, provoked_by }: Reseed, now: Now) -> Result<()> {
         let id = seed.case;
-        let Some(is_same_seed) = self.base.store.case(id)?.map(|case| case.state.seed == seed) else { return Ok(()) };
+        let Some(is_same_seed) = self
+            .base
+            .store
+            .case(id)?
+            .filter(|case| case.highest_missing().is_none())
+            .map(|case| case.state.seed == seed)
+        else {
+            return Ok(());
+        };
         // It answers something that this replica no longer claims.
         if !self.base.store.holds(id, provoked_by)? {
             return Ok(());

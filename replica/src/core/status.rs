@@ -5,6 +5,7 @@ use std::ops::Bound;
 use caseledger_shared::{
     case::Received,
     chain::{CaseId, Position},
+    core::{Health, Measure},
     refusal::Result,
     store::SetAside,
 };
@@ -20,15 +21,22 @@ pub struct Counters {
     pub repairs: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "title_case")]
 pub enum Condition {
     Following,
     AwaitingSeed,
     Gap,
+    #[strum(to_string = "Stuck: {0}")]
     Stuck(String),
     Split,
     UnknownToManager,
+    ManagerRecovering,
+    #[strum(to_string = "Damaged: {0}")]
+    Damaged(String),
+    #[strum(to_string = "FORKED: {0}")]
     Forked(String),
+    #[strum(to_string = "Disputed: {0}")]
     Disputed(String),
 }
 
@@ -66,12 +74,20 @@ impl Replica {
 
     /// Those of them that are not simply following.
     pub fn troubled_cases(&self, range: (Bound<CaseId>, Bound<CaseId>)) -> Vec<CaseId> {
+        let damaged: Vec<_> = self.base.store.cases_to_mend().collect();
         self.cases(range)
-            .filter(|case| self.base.is_doubted(*case) || self.progress(*case) != Condition::Following)
+            .filter(|case| {
+                damaged.binary_search(case).is_ok()
+                    || self.base.is_doubted(*case)
+                    || self.progress(*case) != Condition::Following
+            })
             .collect()
     }
 
     pub fn condition(&mut self, case: CaseId) -> Result<Condition> {
+        if let Some((first, last)) = self.base.store.case(case)?.and_then(|case| case.highest_missing()) {
+            return Ok(Condition::Damaged(format!("entries {first} to {last} cannot be read")));
+        }
         if self.base.is_forked(case) {
             return Ok(Condition::Forked(self.base.describe_fork(case)?.unwrap_or_default()));
         }
@@ -86,9 +102,55 @@ impl Replica {
             (Some(reason), _) => Condition::Stuck(reason.to_string()),
             (_, Some(Heard::Split)) => Condition::Split,
             (_, Some(Heard::NoSuchCase)) => Condition::UnknownToManager,
+            (_, Some(Heard::Paused)) => Condition::ManagerRecovering,
             _ if track.gap.is_some() => Condition::Gap,
             _ => Condition::Following,
         }
+    }
+
+    pub(super) fn own_measures(&mut self) -> Vec<Measure> {
+        let Counters { held, rejects, faults, repairs } = self.counters;
+        let conditions: Vec<_> = self
+            .troubled_cases((Bound::Unbounded, Bound::Unbounded))
+            .into_iter()
+            .flat_map(|case| self.condition(case))
+            .collect();
+        let count = |is_it: fn(&&Condition) -> bool| conditions.iter().filter(is_it).count() as u64;
+        vec![
+            Measure("held_entries_total", "Entries that had to wait for their predecessor or their seed.", held),
+            Measure("rejects_total", "Rejects sent or received.", rejects),
+            Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
+            Measure("repairs_total", "Splits repaired.", repairs),
+            Measure("held_bytes", "What the entries that wait now take.", self.buffer.bytes() as u64),
+            Measure("links", "Links that are up.", (self.link == LinkState::Connected).into()),
+            Measure(
+                "stuck_cases",
+                "Cases whose next entry breaks their rules.",
+                count(|case| matches!(case, Condition::Stuck(_))),
+            ),
+            Measure(
+                "forked_cases",
+                "Cases of which the manager has signed two histories.",
+                count(|case| matches!(case, Condition::Forked(_))),
+            ),
+            Measure("troubled_cases", "Cases that are not simply following.", conditions.len() as u64),
+        ]
+    }
+
+    pub(super) fn own_health(&mut self) -> Result<Health> {
+        let link = match &self.link {
+            LinkState::Down(why) => format!("down: {why}"),
+            LinkState::Connecting | LinkState::Connected => "up".into(),
+        };
+        let troubled = self.troubled_cases((Bound::Unbounded, Bound::Unbounded));
+        let row = |case: &CaseId| {
+            Ok(vec![case.to_string(), self.condition(*case)?.to_string(), self.buffer.count(*case).to_string()])
+        };
+        Ok(Health {
+            summary: format!("The link to the manager is {link}. {} cases need attention.", troubled.len()),
+            header: &["Case", "State", "Held entries"],
+            rows: troubled.iter().take(Health::ROWS_MAX).map(row).collect::<Result<_>>()?,
+        })
     }
 
     pub fn case_status(&mut self, case: CaseId) -> Result<CaseStatus> {

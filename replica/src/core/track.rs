@@ -24,6 +24,7 @@ pub enum Heard {
     Held,
     Split,
     NoSuchCase,
+    Paused,
 }
 
 /// Something came that does not fit the tail. There is one Reject per gap, repeated while it stays open.

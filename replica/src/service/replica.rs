@@ -28,12 +28,11 @@ impl pb::replica_server::Replica for Service {
 
     async fn deliver(&self, request: Request<pb::DeliverRequest>) -> Answer<pb::DeliverResponse> {
         caller(&request)?.check_may_write()?;
-        self.node.room().await;
         let (outcome, tail) = match required(request.into_inner().item, "seed` or `entry")? {
             Item::Seed(seed) => {
                 let seed = Seed::try_from(seed)?;
                 let case = seed.case;
-                self.node.run(|replica, now| Ok((replica.receive_seed(seed, now)?, replica.tail(case)?))).await?
+                self.node.commit(|replica, now| Ok((replica.receive_seed(seed, now)?, replica.tail(case)?))).await?
             }
             Item::Entry(entry) => {
                 let (case, entry) = (entry.case_id.parse()?, announced(entry)?);
@@ -42,7 +41,7 @@ impl pb::replica_server::Replica for Service {
                 {
                     return Err(malformed.clone().into());
                 }
-                self.node.run(|replica, now| Ok((replica.receive_entry(entry, now)?, replica.tail(case)?))).await?
+                self.node.commit(|replica, now| Ok((replica.receive_entry(entry, now)?, replica.tail(case)?))).await?
             }
         };
         let (outcome, detail) = match outcome {
@@ -65,7 +64,7 @@ impl pb::replica_server::Replica for Service {
     async fn follow_manager(&self, request: Request<pb::FollowManagerRequest>) -> Answer<pb::FollowManagerResponse> {
         caller(&request)?.check_may_write()?;
         let case = request.get_ref().case_id.parse()?;
-        self.node.run(|replica, now| replica.follow_manager(case, now)).await?;
+        self.node.commit(|replica, now| replica.follow_manager(case, now)).await?;
         Ok(Response::new(pb::FollowManagerResponse {}))
     }
 
@@ -83,7 +82,7 @@ impl pb::replica_server::Replica for Service {
             let mut after = String::new();
             while let Some((token, plan)) = node.run(|replica, _| replica.base().store.plan_set_aside(case, &after)).await? {
                 after = token;
-                yield pb::ReadSetAsideResponse { entries: entries_to_wire(plan.read(node.disk())?, false) };
+                yield pb::ReadSetAsideResponse { entries: entries_to_wire(node.read(&plan)?, false) };
             }
         })))
     }
@@ -134,6 +133,8 @@ fn case_to_wire(status: CaseStatus) -> pb::CaseStatus {
         Condition::Stuck(reason) => (pb::CaseCondition::Stuck, reason),
         Condition::Forked(evidence) => (pb::CaseCondition::Forked, evidence),
         Condition::Disputed(reason) => (pb::CaseCondition::Disputed, reason),
+        Condition::Damaged(what) => (pb::CaseCondition::Damaged, what),
+        Condition::ManagerRecovering => (pb::CaseCondition::ManagerRecovering, String::new()),
         Condition::Split => (pb::CaseCondition::Split, String::new()),
         Condition::UnknownToManager => (pb::CaseCondition::UnknownToManager, String::new()),
     };

@@ -9,6 +9,7 @@ use caseledger_shared::{
     protocol::Submission,
     refusal,
     refusal::{Refusal, Result},
+    require,
     serve::{
         MESSAGE_BYTES_MAX, Node, Receipts, Writes,
         dial::Authorized,
@@ -102,7 +103,8 @@ impl Writes for Service {
         let bytes =
             |act: &Submission| act.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len()) + ACT_OVERHEAD_BYTES;
         let room = self.forwarding.clone().acquire_many_owned(acts.iter().map(bytes).sum::<usize>() as u32).await;
-        let cases: Vec<_> = acts.iter().map(|act| act.case).collect();
+        let acts_sent: Vec<_> =
+            acts.iter().map(|act| act.draft.as_ref().ok().map(|draft| (draft.case, draft.act.id.clone()))).collect();
         let (reply, answer) = oneshot::channel();
         let reply = Box::new(move |results| {
             drop(room);
@@ -116,14 +118,33 @@ impl Writes for Service {
             let results =
                 answer.await.map_err(|_| refusal!(Stopping, "this node is stopping; retry with the same id"))??;
             let mut farthest = BTreeMap::<CaseId, Position>::new();
-            for (case, position) in
-                cases.iter().zip(&results).filter_map(|(case, result)| case.zip(result.as_ref().ok()?.position))
+            for (case, position) in acts_sent
+                .iter()
+                .zip(&results)
+                .filter_map(|(act, result)| Some((act.as_ref()?.0, result.as_ref().ok()?.position?)))
             {
                 farthest.entry(case).and_modify(|held| *held = position.max(*held)).or_insert(position);
             }
             for (case, position) in farthest {
                 applied(&node, case, position).await?;
             }
+            // The manager's word is not enough: each entry must hold the act that its receipt is for.
+            node.step(|replica, _| {
+                for ((case, id), result) in
+                    acts_sent.iter().zip(&results).filter_map(|(act, result)| act.as_ref().zip(result.as_ref().ok()))
+                {
+                    let recorded = result
+                        .position
+                        .map(|position| replica.base().store.entry(*case, position.index))
+                        .transpose()?;
+                    require!(
+                        recorded.is_none_or(|entry| entry.object_id == *id),
+                        Disputed,
+                        "the manager's receipt names an entry that holds another act"
+                    );
+                }
+                Ok::<_, Refusal>(())
+            })?;
             Ok(results)
         }))
     }

@@ -2,6 +2,7 @@
 
 use super::{
     Deed,
+    draft::check_size,
     fields::{Fields, resembles},
 };
 use crate::{
@@ -28,6 +29,15 @@ pub struct Act {
 
 impl Act {
     pub fn parse(case: CaseId, activity: &Object<'_>) -> Result<Self> {
+        Self::read(case, activity, proof::verify)
+    }
+
+    /// For an entry whose proof this node checked when it stored it.
+    pub fn of_stored(entry: &Entry) -> Result<Self> {
+        Self::read(entry.case, &as_activity(entry.payload.json())?, |activity| Ok(proof::claimed_key(activity)))
+    }
+
+    fn read(case: CaseId, activity: &Object<'_>, signer: fn(&Object<'_>) -> Result<Option<PublicKey>>) -> Result<Self> {
         let context = activity.required("context")?;
         require!(case.is(&context), BadActivity, "`context` is {}, but the act is sent to {case}", quote(&context));
         activity.required("published")?;
@@ -36,11 +46,12 @@ impl Act {
             actor: activity.required("actor")?.parse()?,
             deed: Deed::parse(case, activity)?,
             stamp: stamp(activity)?,
-            signer: proof::verify(activity)?,
+            signer: signer(activity)?,
         })
     }
 
     pub fn of_entry(entry: &Entry) -> Result<Self> {
+        check_size(&entry.payload)?;
         let act = Self::parse(entry.case, &as_activity(entry.payload.json())?)?;
         require!(act.id == entry.object_id, BadActivity, "the entry's object id is not its activity's id");
         Ok(act)

@@ -14,6 +14,9 @@ use crate::{
 
 /// `GetCase` lists every report, and must fit in a message.
 const REPORTS_MAX: usize = 500;
+/// Each act that changes the state also grows it. No participant may make that a burden on every node.
+const CHANGES_MAX: u32 = 1000;
+const OWNER_CHANGES_MAX: u32 = 20_000;
 
 /// What `apply` needs to know of the chain.
 #[derive(Clone, Copy)]
@@ -60,7 +63,16 @@ impl CaseState {
             return Ok(semantic);
         }
         self.check_unused(&act.id)?;
+        let sender = self.seats.get(&act.actor).copied().filter(|seat| *seat != MANAGER);
+        let changes_max = if sender == Some(self.owner) { OWNER_CHANGES_MAX } else { CHANGES_MAX };
+        require!(
+            semantic == Semantic::CloseCase || sender.is_none_or(|seat| self.participants[seat].changes < changes_max),
+            CaseLimit,
+            "{} has reached the limit of {changes_max} acts, besides notes and other objects, in this case",
+            act.actor
+        );
         let named = self.take_effect(act, semantic, thing, context)?;
+        sender.into_iter().for_each(|seat| self.participants[seat].changes += 1);
         self.named.insert(act.id.clone(), named);
         self.milestones.push(entry.index);
         self.settle_access(entry.position());

@@ -89,7 +89,7 @@ impl Draft {
     }
 }
 
-fn check_size(activity: &Canonical) -> Result<()> {
+pub(super) fn check_size(activity: &Canonical) -> Result<()> {
     let bytes = activity.as_str().len();
     require!(
         bytes <= ACTIVITY_BYTES_MAX,

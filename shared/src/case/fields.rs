@@ -30,7 +30,11 @@ pub trait Fields<'a> {
 
     fn id(&self) -> Result<String> {
         let id = self.kept("id", ID_BYTES_MAX)?;
-        require!(!id.is_empty(), BadActivity, "`id` is missing or empty");
+        require!(
+            !id.is_empty() && !id.contains(char::is_control),
+            BadActivity,
+            "`id` is missing or empty, or has a control character"
+        );
         Ok(id)
     }
 

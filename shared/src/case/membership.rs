@@ -200,6 +200,10 @@ impl CaseState {
             floor.index
         );
         let verdict = match verb {
+            // One that has gone on past VALID has judged the report already.
+            Verb::Accept if matches!(participant.report, ReportState::Accepted | ReportState::Deferred) => {
+                participant.report
+            }
             Verb::Accept => ReportState::Valid,
             Verb::TentativeReject => ReportState::Invalid,
             _ => ReportState::Closed,

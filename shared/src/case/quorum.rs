@@ -56,8 +56,9 @@ impl CaseState {
         self.terms.iter().filter(move |term| term.covers(index))
     }
 
-    pub fn has_validated_with(&self, master: &PublicKey) -> bool {
-        self.terms.iter().any(|term| term.master == *master)
+    /// Whether the master has been a validator at any position up to `index`.
+    pub fn has_validated_with(&self, master: &PublicKey, index: i32) -> bool {
+        self.terms.iter().any(|term| term.master == *master && term.first <= index)
     }
 
     /// The highest index past `above` that a quorum has signed. `vote` gives the index of a master's validation on this

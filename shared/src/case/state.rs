@@ -101,6 +101,8 @@ pub struct Participant {
     /// The index of the entry that first named it, and of the last that changed its access.
     pub seated: i32,
     pub access_changed: i32,
+    /// How many of its acts have changed the state.
+    pub(super) changes: u32,
     /// Its open term as a validator.
     pub(super) term: Option<usize>,
     /// Its newest manifest in the ledger. None only between its first Invite and the manager's entry that follows.
@@ -171,6 +173,7 @@ impl Participant {
             access: Access::Nothing,
             seated: i32::MAX,
             access_changed: -1,
+            changes: 0,
             term: None,
             manifest: None,
             validates: false,

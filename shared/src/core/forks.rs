@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Base, Service, votes::Fit};
+use super::{Base, LinkId, Service, votes::Fit};
 use crate::{
-    chain::{CaseId, Entry, Position, Seed},
+    chain::{ActorId, CaseId, Entry, Position, Seed},
     export::Line,
     refusal::Result,
     require,
@@ -34,8 +34,8 @@ pub(super) struct Forks {
     /// The cases that await their operator's decision.
     undecided: BTreeSet<CaseId>,
     disputed: BTreeSet<CaseId>,
-    /// At a manager: its own validations of what it no longer holds.
-    lost: Vec<Validation>,
+    /// At a manager: its own validations of what it no longer holds, by who has shown them.
+    lost: BTreeMap<(ActorId, CaseId), Validation>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -99,10 +99,8 @@ impl Base {
     pub fn rewind(&mut self, seed: Seed, keep: Position) -> Result<bool> {
         let case = seed.case;
         let waived = self.fork(case)?.filter(|fork| fork.is_decided).map(|fork| fork.own);
-        if self
-            .managers_vote(case)?
-            .is_some_and(|signed| signed.index() > keep.index && Some(signed.ledger_position) != waived)
-        {
+        let signed = self.managers_vote(case)?.map(|vote| vote.ledger_position).max(self.validated(case)?);
+        if signed.is_some_and(|signed| signed.index > keep.index) && signed != waived {
             return Ok(false);
         }
         self.store.rewind(seed, keep.index)?;
@@ -112,14 +110,14 @@ impl Base {
         Ok(true)
     }
 
-    pub fn take_lost(&mut self) -> Vec<Validation> {
-        std::mem::take(&mut self.forks.lost)
+    pub fn take_lost(&mut self) -> impl Iterator<Item = (ActorId, Validation)> + use<> {
+        std::mem::take(&mut self.forks.lost).into_iter().map(|((holder, _), vote)| (holder, vote))
     }
 
-    pub(super) fn note_rival_vote(&mut self, vote: Validation) -> Result<()> {
+    pub(super) fn note_rival_vote(&mut self, vote: Validation, source: LinkId) -> Result<()> {
         let case = vote.case_id;
         if self.service == Service::Manager {
-            self.forks.lost.push(vote);
+            self.forks.lost.insert((self.peer_of(source)?, case), vote);
         } else if self.store.case(case)?.is_some() && !self.is_forked(case) {
             let is_known = self.fork(case)?.is_some_and(|fork| vote.index() <= fork.own.index.max(fork.other.index));
             let nearest = &mut self.forks.rivals.entry(case).or_default().vote;
@@ -170,15 +168,21 @@ impl Base {
             self.drop_rival(case);
             return if fit == Fit::News { self.count(&other, None) } else { Ok(()) };
         }
-        let Some(own) = self.managers_vote(case)? else { return Ok(()) };
+        let is_readable = self.store.case(case)?.is_some_and(|case| case.highest_missing().is_none());
+        let Some(own) = self.managers_vote(case)?.filter(|own| is_readable && own.master_key == other.master_key)
+        else {
+            return Ok(());
+        };
         if ForkProof::new(&own, &other).is_ok_and(|proof| proof.is_complete()) {
             self.record_fork(&own, &other, Vec::new())
         } else if other.index() < own.index() {
-            let entries =
-                (other.index() + 1..=own.index()).map(|index| self.store.entry(case, index)).collect::<Result<_>>()?;
+            // Too long a proof is not copied. While this replica keeps its chain, that chain is the proof.
+            let is_short = self.store.plan(case, other.index(), own.index(), RIVAL_BYTES_MAX)?.through() == own.index();
+            let indexes = (other.index() + 1..=own.index()).take_while(|_| is_short);
+            let entries = indexes.map(|index| self.store.entry(case, index)).collect::<Result<_>>()?;
             self.record_fork(&own, &other, entries)
         } else {
-            let (run, count) = (&self.forks.rivals[&case].entries, (other.index() - own.index()) as usize);
+            let (run, count) = (&self.forks.rivals[&case].entries, other.index().abs_diff(own.index()) as usize);
             let is_proof = run.get(count.wrapping_sub(1)).map(Entry::position) == Some(other.ledger_position)
                 && run[0].predecessor() != own.ledger_position;
             if is_proof { self.record_fork(&own, &other, run[..count].to_vec()) } else { Ok(()) }

@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Allowance, Base, LinkId, Outlet, Service};
+use super::{Allowance, Base, LinkId, Outlet, Service, votes::may_see};
 use crate::{
     case::Participant,
     chain::{ActorId, CaseId, Position},
@@ -27,6 +27,8 @@ const POLL_MESSAGES: usize = 256;
 const REPAIR_BURST: u32 = 512;
 /// Bounds what a peer can make a node remember with validations of cases that never come.
 const MISSED_CASES_MAX: usize = 200_000;
+/// Of a peer's newest cases. It keeps the search for a shared one short.
+const SHARED_CASES_SEARCHED: usize = 256;
 
 pub(super) struct Connection {
     actor: ActorId,
@@ -91,6 +93,33 @@ impl Base {
         self.gossip.open.insert(id, connection);
     }
 
+    /// Whether `peer` may know that `actor` is in one of this node's cases. The manager's actors are no secret.
+    fn may_know_of(&mut self, peer: &ActorId, actor: &ActorId) -> Result<bool> {
+        if self.service == Service::Manager || [self.identity.actor(), &self.manager.actor].contains(&peer) {
+            return Ok(true);
+        }
+        for (_, case) in self.store.cases_of(peer, "", SHARED_CASES_SEARCHED)? {
+            let knows = |case: &Case| {
+                case.horizon(peer)
+                    .zip(case.state.participant(actor))
+                    .is_some_and(|(horizon, seat)| seat.seated <= horizon.index)
+            };
+            if self.store.case(case)?.is_some_and(knows) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Taking or making a connection shows the peer that this node's actor shares a case with it.
+    pub fn may_gossip_with(&mut self, peer: &ActorId) -> Result<bool> {
+        self.may_know_of(peer, &self.actor().clone())
+    }
+
+    pub(super) fn peer_of(&self, id: LinkId) -> Result<ActorId> {
+        self.gossip.open.get(&id).map(|connection| connection.actor.clone()).ok_or_else(closed)
+    }
+
     pub fn close_gossip(&mut self, id: LinkId) {
         self.gossip.open.remove(&id);
     }
@@ -105,16 +134,13 @@ impl Base {
         while messages.len() < POLL_MESSAGES
             && let Some((case, master)) = self.connection(id)?.votes.pop_first()
         {
-            let Some((_, horizon)) = self.store.case(case)?.and_then(|case| self.gossip.open[&id].view(case)) else {
-                continue;
-            };
+            let vote = master.map(|master| self.vote(case, &master)).transpose()?.flatten();
+            let Some(held) = self.store.case(case)?.filter(|_| !self.is_muted) else { continue };
+            let Some((_, horizon)) = self.gossip.open[&id].view(held) else { continue };
             let votes = match master {
                 None => self.visible_votes(case, &actor)?,
-                Some(master) => Vec::from_iter(
-                    self.vote(case, &master)?
-                        .filter(|vote| vote.index() <= horizon.index)
-                        .map(|vote| self.paired(vote))
-                        .transpose()?,
+                Some(_) => Vec::from_iter(
+                    vote.filter(|vote| may_see(held, horizon, vote)).map(|vote| self.paired(vote)).transpose()?,
                 ),
             };
             let paired = |(vote, manifest): (Validation, Option<Manifest>)| {
@@ -161,7 +187,7 @@ impl Base {
         for (_, connection) in self.gossip.open.iter_mut().filter(|(id, _)| Some(**id) != source) {
             match connection.view(case) {
                 Some((seat, _)) if seat.access_changed > signed_before => connection.queue(vote.case_id, None),
-                Some((_, horizon)) if vote.index() <= horizon.index => {
+                Some((_, horizon)) if may_see(case, horizon, vote) => {
                     connection.queue(vote.case_id, Some(vote.master_key))
                 }
                 _ => {}
@@ -192,20 +218,24 @@ impl Base {
     }
 
     /// The one way in which a manifest goes out as a repair.
-    pub(super) fn send_repair(&mut self, id: LinkId, manifest: Manifest, now: Duration) {
+    pub(super) fn send_repair(&mut self, id: LinkId, manifest: Manifest, now: Duration) -> Result<()> {
         let Connections { open, repair_allowances } = &mut self.gossip;
-        let Some(connection) = open.get_mut(&id).filter(|connection| connection.repairs.allows(&manifest)) else {
-            return;
-        };
-        let allowance = repair_allowances
-            .entry(connection.actor.clone())
-            .or_insert(Allowance::new(REPAIR_BURST, Duration::from_secs(1)));
+        let connection = open.get(&id).ok_or_else(closed)?;
+        let peer = connection.actor.clone();
+        let allowance =
+            repair_allowances.entry(peer.clone()).or_insert(Allowance::new(REPAIR_BURST, Duration::from_secs(1)));
         // What a peer does not read must not pile up either.
-        if connection.manifests.len() < REPAIR_BURST as usize && allowance.take(now) {
+        let is_allowed = connection.repairs.allows(&manifest)
+            && connection.manifests.len() < REPAIR_BURST as usize
+            && allowance.take(now);
+        // An answer shows that this node knows the actor.
+        if is_allowed && self.may_know_of(&peer, &manifest.actor)? {
+            let connection = self.connection(id)?;
             connection.repairs.record(&manifest);
             connection.manifests.push(manifest);
             connection.sender.wake();
         }
+        Ok(())
     }
 
     pub(super) fn answer_want(&mut self, id: LinkId, case: CaseId) -> Result<()> {
@@ -233,8 +263,9 @@ impl Base {
         self.examine_rival(id)?;
         for connection in self.gossip.open.values_mut() {
             let Some(index) = connection.missed.get(&id) else { continue };
-            // Asking names the case, so only a peer that is known to be in it is asked.
-            if self.store.case(id)?.is_some_and(|case| case.tail.index >= *index && connection.view(case).is_some()) {
+            // Asking shows that the case has reached the index, so only a peer that may see all of it is asked.
+            let sees_all = |case: &Case| connection.view(case).is_some_and(|(_, horizon)| horizon == case.tail);
+            if !self.is_muted && self.store.case(id)?.is_some_and(|case| case.tail.index >= *index && sees_all(case)) {
                 connection.missed.remove(&id);
                 connection.wants.insert(id);
                 connection.sender.wake();

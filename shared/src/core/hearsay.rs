@@ -65,7 +65,7 @@ impl Base {
                     if let [singleton] = &manifests[..]
                         && let Some(retained) = self.correction_of(singleton)
                     {
-                        self.send_repair(link, retained, now.uptime);
+                        self.send_repair(link, retained, now.uptime)?;
                     }
                     sifted.manifests.extend(manifests.into_iter().filter(|manifest| self.could_admit(manifest)));
                 }
@@ -97,12 +97,12 @@ impl Base {
                 continue;
             };
             if is_naked {
-                self.send_repair(link, retained.clone(), now.uptime);
+                self.send_repair(link, retained.clone(), now.uptime)?;
             }
             match self.fit(&vote)? {
                 Fit::News => self.count(&vote, Some(link))?,
                 Fit::Ahead | Fit::OtherChain if vote.master_key == self.manager.master_key => {
-                    self.note_rival_vote(vote)?
+                    self.note_rival_vote(vote, link)?
                 }
                 _ => {}
             }

@@ -81,7 +81,7 @@ impl Base {
         }
         let is_first = self.store.scan::<Manifest>(&format!("{MANIFESTS}{}/", manifest.master_key), "", 1)?.is_empty();
         self.store.put(manifest_name(&manifest.master_key, manifest.sequence), manifest);
-        self.key_epoch += u64::from(!is_first);
+        self.has_access_changed |= !is_first;
         if is_first || manifest.is_revocation() {
             self.rebound.push(manifest.actor.clone());
         }
@@ -111,7 +111,7 @@ impl Base {
             self.list_for_now(new)?;
             tracing::info!(sequence = new.sequence, "now using the rotated signing key");
             self.identity = identity;
-            self.key_epoch += 1;
+            self.has_access_changed = true;
             self.notary.sweep = self.store.case_ids()?;
             self.announce_own_manifest();
         }

@@ -21,8 +21,14 @@ const LOADED_TICK_ENTRIES: u64 = 200;
 const QUIET_AFTER: Duration = Duration::from_millis(50);
 const BUSY_WAIT: Duration = Duration::from_millis(400);
 
+const CLOCK_SKEW_MAX: Duration = Duration::from_secs(300);
+const PUT_OFF_FOR: Duration = Duration::from_millis(500);
+
 #[derive(Default)]
 pub(super) struct Notary {
+    /// The cases that may not be signed yet, and when to look at them again.
+    put_off: BTreeSet<CaseId>,
+    retry_at: Duration,
     /// The cases that may need a signature: since when, and when they last moved.
     due: BTreeMap<CaseId, (Duration, Duration)>,
     /// After a start or a rotation, every case is looked at, since one may stay quiet for weeks.
@@ -61,8 +67,8 @@ pub(super) fn abandoned_name(case: CaseId) -> String {
 }
 
 impl Base {
-    /// Signs and tallies what is due. `is_withheld` names the cases that this node is not to sign.
-    pub fn tick(&mut self, now: Now, is_withheld: impl Fn(CaseId) -> bool) -> Result<()> {
+    /// Signs and tallies what is due.
+    pub fn tick(&mut self, now: Now) -> Result<()> {
         for case in self.store.take_moved() {
             self.note_moved(case)?;
             self.review_dispute(case)?;
@@ -76,6 +82,10 @@ impl Base {
             );
         }
         self.notary.has_said_stale &= !self.may_sign();
+        if !self.is_muted && self.notary.sweep.is_empty() && now.uptime >= self.notary.retry_at {
+            self.notary.retry_at = now.uptime + PUT_OFF_FOR;
+            self.notary.sweep.extend(std::mem::take(&mut self.notary.put_off));
+        }
         let appended =
             self.store.appended() - std::mem::replace(&mut self.notary.appended_before, self.store.appended());
         let is_loaded = self.service == Service::Manager && appended > LOADED_TICK_ENTRIES;
@@ -86,9 +96,12 @@ impl Base {
             self.notary.untallied.insert(case);
             self.examine_rival(case)?;
             self.review_dispute(case)?;
-            if !is_withheld(case)
-                && let Some(vote) = self.own_vote(case)?
-            {
+            // A manager could end an embargo early by dating its entry ahead. Such an entry waits for its time.
+            let is_early = self.service == Service::Replica
+                && self.store.case(case)?.is_some_and(|case| case.received_at > now.wall + CLOCK_SKEW_MAX);
+            if self.is_muted || is_early {
+                self.notary.put_off.insert(case);
+            } else if let Some(vote) = self.own_vote(case)? {
                 self.count(&vote, None)?;
             }
         }
@@ -109,7 +122,11 @@ impl Base {
     /// The validation that this node should now make, if any.
     fn own_vote(&mut self, id: CaseId) -> Result<Option<Validation>> {
         let own = self.identity.manifest().clone();
-        let Some(case) = self.store.case(id)?.filter(|case| case.state.has_validated_with(&own.master_key)) else {
+        let Some(case) = self
+            .store
+            .case(id)?
+            .filter(|case| case.incomplete.is_none() && case.state.has_validated_with(&own.master_key, i32::MAX))
+        else {
             return Ok(None);
         };
         let (seed, tail) = (case.state.seed.clone(), case.tail);

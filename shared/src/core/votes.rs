@@ -6,6 +6,7 @@ use super::{Base, LinkId, Service};
 use crate::{
     chain::{ActorId, CaseId, Position},
     refusal::Result,
+    store::Case,
     trust::{Manifest, PublicKey, UncheckedValidation, Validation},
 };
 
@@ -19,12 +20,17 @@ pub struct Signed {
 /// How a validation relates to this node's copy of its case.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fit {
-    /// The case is not here, or does not reach that far.
+    /// The case is not here, does not reach that far, or is damaged there.
     Ahead,
     OtherChain,
     /// It says nothing new, or its master is no validator of the case.
     Idle,
     News,
+}
+
+/// A validation shows its position, and that its master is in the case.
+pub(super) fn may_see(case: &Case, horizon: Position, vote: &Validation) -> bool {
+    vote.index() <= horizon.index && case.state.has_validated_with(&vote.master_key, horizon.index)
 }
 
 fn votes_prefix(case: CaseId) -> String {
@@ -51,20 +57,28 @@ impl Base {
 
     /// The manager's latest validation on this node's chain.
     pub fn managers_vote(&mut self, case: CaseId) -> Result<Option<Validation>> {
-        self.manager_of(case)?.map_or(Ok(None), |master| self.vote(case, &master))
+        // The pinned master comes first, since the ledger's is the manager's to change.
+        match self.vote(case, &self.manager.master_key)? {
+            None => self.manager_of(case)?.map_or(Ok(None), |master| self.vote(case, &master)),
+            pinned => Ok(pinned),
+        }
     }
 
     pub(super) fn fit(&mut self, vote: &UncheckedValidation) -> Result<Fit> {
-        let Some(case) = self.store.case(vote.case_id)? else { return Ok(Fit::Ahead) };
-        let is_validator = case.state.has_validated_with(&vote.master_key);
+        let Some(case) = self.store.case(vote.case_id)?.filter(|case| case.incomplete.is_none()) else {
+            return Ok(Fit::Ahead);
+        };
+        let is_validator = case.state.has_validated_with(&vote.master_key, i32::MAX);
         if case.state.seed.genesis().hash != vote.genesis_hash {
             return Ok(Fit::OtherChain);
         }
         if vote.index() > case.tail.index {
             return Ok(Fit::Ahead);
         }
-        if !self.store.holds(vote.case_id, vote.ledger_position)? {
-            return Ok(Fit::OtherChain);
+        match self.store.holds(vote.case_id, vote.ledger_position) {
+            Ok(true) => {}
+            Ok(false) => return Ok(Fit::OtherChain),
+            Err(_) => return Ok(Fit::Ahead),
         }
         let rank = |vote: &UncheckedValidation| (vote.index(), vote.sequence);
         let is_news =
@@ -75,7 +89,7 @@ impl Base {
     /// Keeps and relays a validation that is news. `source` is the connection that brought it.
     pub(super) fn count(&mut self, vote: &Validation, source: Option<LinkId>) -> Result<()> {
         let case = vote.case_id;
-        let is_managers = self.manager_of(case)? == Some(vote.master_key);
+        let is_managers = vote.master_key == self.manager.master_key;
         let signed_before =
             if is_managers { self.vote(case, &vote.master_key)?.map_or(-1, |held| held.index()) } else { i32::MAX };
         self.store.put(format!("{}{}", votes_prefix(case), vote.master_key), vote);
@@ -92,7 +106,7 @@ impl Base {
         let is_live = |vote: &Validation| !self.wallet.of_master(&vote.master_key).is_some_and(Manifest::is_revocation);
         let votes: HashMap<_, _> =
             self.votes(case)?.into_iter().filter(is_live).map(|vote| (vote.master_key, vote.index())).collect();
-        let above = self.store.get::<Position>(&validated_name(case))?.map_or(-1, |validated| validated.index);
+        let above = self.validated(case)?.map_or(-1, |validated| validated.index);
         let index = self
             .store
             .case(case)?
@@ -106,7 +120,7 @@ impl Base {
     pub fn signed(&mut self, case: CaseId, horizon: Position) -> Result<Signed> {
         let visible = |position: Position| position.min(horizon);
         let by_manager = self.managers_vote(case)?.map(|vote| visible(vote.ledger_position));
-        Ok(Signed { by_manager, by_quorum: self.store.get(&validated_name(case))?.map(visible) })
+        Ok(Signed { by_manager, by_quorum: self.validated(case)?.map(visible) })
     }
 
     /// The validations that `actor` may see, each with its manifest if that is at hand. The manager signs a cut-off
@@ -116,7 +130,7 @@ impl Base {
             self.store.visible(id, actor).map(|(case, horizon)| (case.state.seed.clone(), horizon))?;
         let mut visible = Vec::new();
         for vote in self.votes(id)? {
-            if vote.index() <= horizon.index {
+            if self.store.case(id)?.is_some_and(|case| may_see(case, horizon, &vote)) {
                 visible.push(self.paired(vote)?);
             } else if self.service == Service::Manager
                 && vote.master_key == self.identity.manifest().master_key
@@ -133,6 +147,10 @@ impl Base {
         Ok((vote, manifest))
     }
 
+    pub(super) fn validated(&self, case: CaseId) -> Result<Option<Position>> {
+        self.store.get(&validated_name(case))
+    }
+
     /// Forgets the validations of entries after `keep`, which are about to be set aside.
     pub(super) fn drop_votes_after(&mut self, case: CaseId, keep: Position) -> Result<()> {
         for vote in self.votes(case)?.into_iter().filter(|vote| vote.index() > keep.index) {
@@ -141,7 +159,7 @@ impl Base {
             }
             self.store.forget(format!("{}{}", votes_prefix(case), vote.master_key));
         }
-        if self.store.get::<Position>(&validated_name(case))?.is_some_and(|validated| validated.index > keep.index) {
+        if self.validated(case)?.is_some_and(|validated| validated.index > keep.index) {
             self.store.forget(validated_name(case));
         }
         Ok(())

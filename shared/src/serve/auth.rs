@@ -28,8 +28,10 @@ pub(super) const NONCE: &str = "caseledger-nonce";
 pub(super) const MANIFEST: &str = "caseledger-manifest";
 pub(super) const PROOF: &str = "caseledger-proof";
 
-/// The calls that need no token. A manifest proves itself.
-const OPEN_PATHS: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/caseledger.v1.Trust/SubmitManifest"];
+/// Every call under this needs a token, but for the one below: a manifest proves itself. The pages sign in by themselves.
+const GUARDED_PATHS: &str = "/caseledger.";
+const MANIFEST_PATH: &str = "/caseledger.v1.Trust/SubmitManifest";
+const LINK_PATH: &str = "/caseledger.v1.CaseManager/Sync";
 const GOSSIP_PATH: &str = "/caseledger.v1.Trust/Gossip";
 
 /// Whose call it is.
@@ -42,8 +44,8 @@ fn no_token() -> Refusal {
 }
 
 pub(super) struct Gate<C> {
-    node: Arc<Node<C>>,
-    /// Tokens that have verified, by hash, each with the key epoch in which it did.
+    pub node: Arc<Node<C>>,
+    /// Tokens that have verified, by hash, each with the access epoch in which it did.
     verified: Cache<(Hash, Purpose), (Grant, u64)>,
 }
 
@@ -52,10 +54,10 @@ impl<C: Core> Gate<C> {
         Self { node, verified: Cache::new(1024) }
     }
 
-    fn authenticate(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
+    pub fn authenticate(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
         let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.trim().split_once(' '));
         let (_, token) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(no_token)?;
-        let (token, epoch, now) = (token.trim(), *self.node.key_epoch.borrow(), now().wall);
+        let (token, epoch, now) = (token.trim(), *self.node.access_epoch.borrow(), now().wall);
         let name = (Hash::of(&[token.as_bytes()]), purpose);
         if let Some((grant, _)) = self.verified.get(&name).filter(|(_, verified_in)| *verified_in == epoch) {
             return grant.check_expiry(now).map(|()| grant);
@@ -63,9 +65,10 @@ impl<C: Core> Gate<C> {
         let issuer = Grant::issuer(token)?;
         let (key, own) = self.node.step(|core, _| (core.key_of(&issuer, purpose), core.base().actor().clone()));
         let grant = key.and_then(|key| Grant::verify(token, key, &own, now));
+        let is_peer = || self.node.step(|core, _| core.base().may_gossip_with(&issuer)).unwrap_or(false);
         // Whom a replica shares cases with is confidential, so every other actor is refused in the same words.
         require!(
-            grant.is_ok() || C::SERVICE == core::Service::Manager || issuer == own,
+            C::SERVICE == core::Service::Manager || issuer == own || grant.is_ok() && is_peer(),
             NotEnrolled,
             "this replica serves {own} alone, and gossips with the actors in its cases; it does not take this token"
         );
@@ -83,7 +86,7 @@ impl<C: Core> Gate<C> {
 impl<C: Core> Node<C> {
     /// Returns when the grant no longer counts, with the reason.
     pub async fn lapse_of(&self, grant: &Grant, purpose: Purpose) -> Refusal {
-        let mut keys = self.key_epoch.subscribe();
+        let mut keys = self.access_epoch.subscribe();
         loop {
             if let Err(refusal) = self.step(|core, now| core.check_grant(grant, purpose, now)) {
                 return refusal;
@@ -136,7 +139,7 @@ where
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let path = request.uri().path();
-        if OPEN_PATHS.iter().any(|open| path.starts_with(open)) {
+        if !path.starts_with(GUARDED_PATHS) || path == MANIFEST_PATH {
             let (proof, answer) = (self.gate.prove_key(request.headers()), self.inner.call(request));
             return Box::pin(async move {
                 let mut response = answer.await?;
@@ -146,7 +149,11 @@ where
                 Ok(response)
             });
         }
-        let purpose = if path == GOSSIP_PATH { Purpose::Gossip } else { Purpose::Ledger };
+        let purpose = match path {
+            GOSSIP_PATH => Purpose::Gossip,
+            LINK_PATH => Purpose::Link,
+            _ => Purpose::Ledger,
+        };
         let grant = match self.gate.authenticate(request.headers(), purpose) {
             Ok(grant) => grant,
             Err(refusal) => return Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),

@@ -14,7 +14,7 @@ pub fn case_view(base: &mut Base, id: CaseId, actor: &ActorId) -> Result<pb::Cas
     let (case, horizon) = base.store.visible(id, actor)?;
     let shown = match case.state.milestones.last().is_none_or(|last| *last <= horizon.index) {
         true => view(&case.state, horizon),
-        false => view(&base.store.state_at(id, horizon.index)?, horizon),
+        false => view(&*base.store.state_at(id, horizon.index)?, horizon),
     };
     let signed = base.signed(id, horizon)?;
     Ok(pb::Case {
@@ -101,7 +101,11 @@ pub fn invitation_view(case: CaseId, invitation: Invitation<'_>) -> pb::Invitati
         inviter: invitation.inviter.to_string(),
         roles: invitation.roles.iter().map(Role::to_string).collect(),
         content: invitation.message.into(),
-        embargo: invitation.embargo.map(embargo),
+        // An invitee is shown the terms, and not who else is in the case.
+        embargo: invitation.embargo.map(embargo).map(|shown| match invitation.kind {
+            InvitationKind::Case => pb::Embargo { proposer: String::new(), invite_id: String::new(), ..shown },
+            _ => shown,
+        }),
         floor: invitation.floor.map(Into::into),
     }
 }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// What one stream may have on its way unread. It keeps a fast link busy, and bounds what a stalled one holds.
-pub(super) const WINDOW_BYTES: u32 = 2 << 20;
+const WINDOW_BYTES: u32 = 2 << 20;
 pub(super) const FRAME_BYTES: u32 = 256 << 10;
 /// A peer that misses a ping for twice this long is taken for dead.
 pub(super) const KEEPALIVE: Duration = Duration::from_secs(5);

@@ -137,7 +137,10 @@ impl<C: Core> Connection<C> {
         while messages.peek().is_some() {
             let some = messages.by_ref().take(32).collect();
             let verified = self.node.step(|core, now| core.base().sift(self.id, some, now))?.verify();
-            self.node.step(|core, now| core.accept_gossip(self.id, verified, now))?;
+            // What cannot be stored now comes again, since the connection ends when the disk is back.
+            if let Ok((accepted, _)) = self.node.write(|core, now| core.accept_gossip(self.id, verified, now)).await {
+                accepted?;
+            }
             tokio::task::yield_now().await;
         }
         Ok(())

@@ -83,6 +83,12 @@ impl<W: Writes> pb::ledger_server::Ledger for LedgerService<W> {
         Ok(Response::new(replay::replay(self.0.node().clone(), caller(&request)?.actor, request.into_inner())?))
     }
 
+    async fn create_sign_in(&self, request: Request<pb::CreateSignInRequest>) -> Answer<pb::CreateSignInResponse> {
+        Ok(Response::new(pb::CreateSignInResponse {
+            code: self.0.node().sessions.issue_code(caller(&request)?, super::process::now()),
+        }))
+    }
+
     async fn watch_cases(&self, request: Request<pb::WatchCasesRequest>) -> Answer<Self::WatchCasesStream> {
         Ok(Response::new(lists::watch_cases(self.0.node().clone(), caller(&request)?.actor)))
     }

@@ -9,14 +9,15 @@ use crate::{case::ACTIVITY_BYTES_MAX, chain::NESTING_MAX, refusal};
 pub const MESSAGE_BYTES_MAX: usize = 8 << 20;
 const _: () = assert!(2 * ACTIVITY_BYTES_MAX <= MESSAGE_BYTES_MAX);
 
+pub(super) fn too_large(bytes_max: usize) -> refusal::Refusal {
+    let limit = if bytes_max == MESSAGE_BYTES_MAX { "8 MiB".into() } else { format!("{} KiB", bytes_max >> 10) };
+    refusal!(TooLarge, "the message is over the limit of {limit}, and one activity may be at most 3 MiB")
+}
+
 /// Names the limit behind a message that could not be decoded. Any other status stays as it is.
 pub fn explain_undecoded(status: Status) -> Status {
     let refusal = match status.code() {
         _ if !status.details().is_empty() => return status,
-        Code::OutOfRange => refusal!(
-            TooLarge,
-            "the message is over the limit of 8 MiB ({MESSAGE_BYTES_MAX} bytes), and one activity may be at most 3 MiB"
-        ),
         Code::InvalidArgument if status.message().contains("recursion limit") => {
             refusal!(TooDeep, "the JSON nests deeper than the limit of {NESTING_MAX} levels")
         }

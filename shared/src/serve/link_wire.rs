@@ -13,11 +13,11 @@ use super::{
 use crate::{
     case::Received,
     chain::{ActorId, Entry, Time},
-    protocol::{Announced, BATCH_ACTS_MAX, Hello, Reseed, Statement, Submission, ToManager, ToReplica},
+    protocol::{Announced, BATCH_ACTS_MAX, Fetch, Hello, Reseed, Statement, Submission, ToManager, ToReplica},
     refusal,
     refusal::{Refusal, Result},
     require,
-    store::{Disk, Plan},
+    store::Plan,
 };
 
 impl From<Hello> for pb::Hello {
@@ -49,6 +49,21 @@ impl TryFrom<pb::Statement> for Statement {
     }
 }
 
+impl From<Fetch> for pb::Fetch {
+    fn from(Fetch { case, highest, count }: Fetch) -> Self {
+        Self { case_id: case.to_string(), highest_index: Some(highest), count }
+    }
+}
+
+impl TryFrom<pb::Fetch> for Fetch {
+    type Error = Refusal;
+
+    fn try_from(fetch: pb::Fetch) -> Result<Self> {
+        let highest = required(fetch.highest_index.filter(|index| *index >= 0), "highest_index")?;
+        Ok(Self { case: fetch.case_id.parse()?, highest, count: fetch.count })
+    }
+}
+
 /// A replica forwards only the acts that it could parse.
 pub fn up_to_wire(message: ToManager) -> pb::ReplicaMessage {
     let forwarded = |Submission { draft, stamped_by_node, .. }| {
@@ -62,6 +77,8 @@ pub fn up_to_wire(message: ToManager) -> pb::ReplicaMessage {
         ToManager::Read(statement) => Up::Read(statement.into()),
         ToManager::Reject(statement) => Up::Reject(statement.into()),
         ToManager::Fault { case, detail } => Up::Fault(pb::Fault { case_id: case.to_string(), detail }),
+        ToManager::Fetch(fetch) => Up::Fetch(fetch.into()),
+        ToManager::Offer(entry) => Up::Offer(entry_to_wire(*entry, true)),
         ToManager::Acts { number, acts } => {
             Up::Acts(pb::ForwardedActs { number, acts: acts.into_iter().map(forwarded).collect() })
         }
@@ -74,6 +91,8 @@ pub fn up_from_wire(message: pb::ReplicaMessage, sender: &ActorId, now: Time) ->
         Up::Read(statement) => ToManager::Read(statement.try_into()?),
         Up::Reject(statement) => ToManager::Reject(statement.try_into()?),
         Up::Fault(fault) => ToManager::Fault { case: fault.case_id.parse()?, detail: fault.detail },
+        Up::Fetch(fetch) => ToManager::Fetch(fetch.try_into()?),
+        Up::Offer(entry) => ToManager::Offer(Box::new(entry.try_into()?)),
         Up::Acts(pb::ForwardedActs { number, acts }) => {
             require!(acts.len() <= BATCH_ACTS_MAX, TooLarge, "one message forwards at most {BATCH_ACTS_MAX} acts");
             let parse = |act: pb::ForwardedAct| Submission {
@@ -85,19 +104,24 @@ pub fn up_from_wire(message: pb::ReplicaMessage, sender: &ActorId, now: Time) ->
     })
 }
 
-/// Reads the entries that the message names, so they must be durable.
-pub fn down_to_wire(message: ToReplica<Plan>, disk: &dyn Disk, out: &mut Vec<pb::ManagerMessage>) -> Result<()> {
+/// `read` gives the entries that the message names.
+pub fn down_to_wire(message: ToReplica<Plan>, read: impl Fn(&Plan) -> Vec<Entry>, out: &mut Vec<pb::ManagerMessage>) {
     let mut push = |kind| out.push(pb::ManagerMessage { kind: Some(kind) });
     match message {
         ToReplica::Seed(seed) => push(Down::Seed((&seed).into())),
         ToReplica::Announce(plan) => {
-            plan.read(disk)?.into_iter().for_each(|entry| push(Down::Announce(entry_to_wire(entry, true))));
+            read(&plan).into_iter().for_each(|entry| push(Down::Announce(entry_to_wire(entry, true))));
         }
         ToReplica::ReadAnswer { case, verdict } => push(Down::ReadAnswer(pb::ReadAnswer {
             case_id: case.to_string(),
             standing: standing_to_wire(verdict.map(|(standing, _)| standing)),
             ledger_position: verdict.map(|(_, position)| position.into()),
+            paused: false,
         })),
+        ToReplica::Paused(case) => {
+            push(Down::ReadAnswer(pb::ReadAnswer { case_id: case.to_string(), paused: true, ..Default::default() }))
+        }
+        ToReplica::Fetch(fetch) => push(Down::Fetch(fetch.into())),
         ToReplica::Reseed(Reseed { seed, position, provoked_by }) => push(Down::Reseed(pb::Reseed {
             seed: Some((&seed).into()),
             ledger_position: Some(position.into()),
@@ -107,13 +131,14 @@ pub fn down_to_wire(message: ToReplica<Plan>, disk: &dyn Disk, out: &mut Vec<pb:
             push(Down::Results(pb::ForwardedResults { number, results: results_to_wire(results) }));
         }
     }
-    Ok(())
 }
 
 pub fn down_from_wire(message: pb::ManagerMessage) -> Result<ToReplica> {
     Ok(match required(message.kind, "kind")? {
         Down::Seed(seed) => ToReplica::Seed(seed.try_into()?),
         Down::Announce(entry) => ToReplica::Announce(announced(entry)?),
+        Down::Fetch(fetch) => ToReplica::Fetch(fetch.try_into()?),
+        Down::ReadAnswer(answer) if answer.paused => ToReplica::Paused(answer.case_id.parse()?),
         Down::ReadAnswer(answer) => ToReplica::ReadAnswer {
             case: answer.case_id.parse()?,
             verdict: standing_from_wire(answer.standing()).zip(optional_position(answer.ledger_position)?),

@@ -1,7 +1,6 @@
 //! A node from its flags to its clean stop.
 
 use std::{
-    fs,
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,30 +8,39 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio::time::MissedTickBehavior;
-use tonic::{
-    service::Routes,
-    transport::{self, Server, ServerTlsConfig, server::TcpIncoming},
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::MissedTickBehavior,
 };
-use tower::util::MapResponseLayer;
+use tokio_rustls::TlsAcceptor;
+use tonic::{body::Body, service::Routes, transport::Server};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::{layer::layer_fn, util::MapResponseLayer};
 use tower_http::trace::TraceLayer;
 
 use super::{
     Node,
+    accept::{connections, tls_acceptor},
     auth::{AuthLayer, Gate},
-    commit::Committer,
-    dial::{DialArgs, FRAME_BYTES, KEEPALIVE, WINDOW_BYTES},
+    commit::{Committer, OpenCore},
+    dial::{DialArgs, FRAME_BYTES, KEEPALIVE},
     identity_files::{read_identity, read_revocation},
     limits::explain_response,
+    page,
     process::{LogArgs, Stop, random_uuid},
+    quota::{Limited, Quotas},
     trust::TrustService,
 };
 use crate::{
     core::{Base, Core, Setup},
+    refusal::Result as Refused,
     store::Folder,
     trust::Manifest,
 };
 
+/// What one stream may have sent that the node has not taken. With an actor's limit on streams, it bounds memory.
+const WINDOW_BYTES: u32 = 512 << 10;
 const TICK: Duration = Duration::from_millis(50);
 const IDENTITY_CHECK_TICKS: u32 = 10;
 /// Calls get this long to finish at a stop. An idle connection would hold the server open for good.
@@ -65,14 +73,21 @@ pub struct NodeArgs {
 /// A node that has its folder, its core and its port, and is about to serve.
 pub struct Listener<C> {
     pub node: Arc<Node<C>>,
-    server: Server,
-    incoming: TcpIncoming,
+    open_core: OpenCore<C>,
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
     identity_folder: PathBuf,
     _folder: Folder,
 }
 
-fn read_pem(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    // The usual soft limit of 1,024 files would let idle connections keep the log from opening its next segment.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: files.maximum, ..files });
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)
 }
 
 impl<C: Core> Listener<C> {
@@ -82,81 +97,95 @@ impl<C: Core> Listener<C> {
         listen: SocketAddr,
         stop: Stop,
         (manager, pins): (Option<Manifest>, Vec<Manifest>),
-        open_core: impl FnOnce(Base) -> Result<C>,
+        open_core: fn(Base) -> Refused<C>,
     ) -> Result<Self> {
-        let mut server = Server::builder()
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(4 * WINDOW_BYTES)
-            .max_frame_size(FRAME_BYTES)
-            .http2_keepalive_interval(Some(KEEPALIVE))
-            .http2_keepalive_timeout(Some(2 * KEEPALIVE));
-        match args.tls_cert.as_ref().zip(args.tls_key.as_ref()) {
-            Some((certificate, key)) => {
-                let identity = transport::Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
-                server = server
-                    .tls_config(ServerTlsConfig::new().identity(identity))
-                    .context("cannot use the certificate")?;
-            }
-            None => ensure!(
-                listen.ip().is_loopback() || args.dial.plaintext,
-                "refusing to serve plaintext on {listen}, which is not loopback; give --tls-cert and --tls-key, or \
-                 --plaintext on a network that you trust"
-            ),
-        }
+        let tls = args
+            .tls_cert
+            .as_ref()
+            .zip(args.tls_key.as_ref())
+            .map(|(certificate, key)| tls_acceptor(certificate, key))
+            .transpose()?;
+        ensure!(
+            tls.is_some() || listen.ip().is_loopback() || args.dial.plaintext,
+            "refusing to serve plaintext on {listen}, which is not loopback; give --tls-cert and --tls-key, or \
+             --plaintext on a network that you trust"
+        );
         let identity = read_identity(&args.identity)?;
         let revocations = args.revocation.iter().map(|path| read_revocation(path)).collect::<Result<_>>()?;
         let folder = Folder::lock(&args.data)?;
-        let setup = Setup { identity, node: folder.node_id(random_uuid())?, manager, pins, revocations };
-        let core = open_core(Base::open(folder.open_store()?, setup)?)?;
-        let incoming = TcpIncoming::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
-        Ok(Self {
-            node: Arc::new(Node::new(core, stop.child_token())),
-            server,
-            incoming: incoming.with_nodelay(Some(true)),
-            identity_folder: args.identity.clone(),
-            _folder: folder,
-        })
+        let (store, identity_folder) = (folder.open_store()?, args.identity.clone());
+        let setup =
+            Setup { identity, node: folder.node_id(random_uuid())?, home: folder.home()?, manager, pins, revocations };
+        let open_core: OpenCore<C> = Box::new(move |store| {
+            let identity = read_identity(&identity_folder).unwrap_or_else(|_| setup.identity.clone());
+            Ok(open_core(Base::open(store, Setup { identity, ..setup.clone() })?)?)
+        });
+        let node = Arc::new(Node::new(open_core(store)?, stop.child_token()));
+        let socket = bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
+        Ok(Self { node, open_core, socket, tls, identity_folder: args.identity.clone(), _folder: folder })
     }
 
-    /// Serves `routes`, with `Trust`, health and reflection, until the node is stopped. `services` names them, and
-    /// `background` runs beside them.
+    /// Serves `routes`, with `Trust`, health, reflection and the pages, until the node is stopped. `services` names
+    /// them, and `background` runs beside them.
     pub async fn serve(self, routes: Routes, services: &[&str], background: impl Future<Output = ()>) -> Result<()> {
-        let Self { node, server, incoming, identity_folder, _folder } = self;
+        let Self { node, open_core, socket, tls, identity_folder, _folder } = self;
         let services = &[services, &[caseledger_proto::trust_server::SERVICE_NAME]].concat();
-        let routes = routes.add_service(TrustService::server(node.clone()));
         let (health, health_service) = tonic_health::server::health_reporter();
-        for service in services {
-            health.set_service_status(service, tonic_health::ServingStatus::Serving).await;
-        }
-        let reflection = || {
-            let sets = [
-                caseledger_proto::DESCRIPTORS,
-                tonic_health::pb::FILE_DESCRIPTOR_SET,
-                tonic_types::pb::FILE_DESCRIPTOR_SET,
-            ];
-            let builder = sets.into_iter().fold(tonic_reflection::server::Builder::configure(), |builder, set| {
-                builder.register_encoded_file_descriptor_set(set)
-            });
-            services
-                .iter()
-                .chain(&["grpc.health.v1.Health"])
-                .fold(builder, |builder, name| builder.with_service_name(*name))
-        };
-        let routes = routes
-            .add_service(health_service)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
-        let committer = Committer::start(node.clone())?;
-        let actor = node.step(|core, _| core.base().actor().clone());
-        tracing::info!(address = %incoming.local_addr()?, %actor, "the {} is listening", C::SERVICE);
-        let serving = server
-            .layer(TraceLayer::new_for_grpc().on_failure(()).on_body_chunk(()))
+        report_health(&health, services, true).await;
+        let (gate, quotas) = (Arc::new(Gate::new(node.clone())), Arc::<Quotas>::default());
+        let routes = routes.add_service(TrustService::server(node.clone())).add_service(health_service);
+        let routes =
+            routes.add_service(reflection(services).build_v1()?).add_service(reflection(services).build_v1alpha()?);
+        let routes =
+            routes.into_axum_router().merge(page::routes(gate.clone(), tls.is_some())).fallback(page::fallback);
+        // A query may hold a sign-in code, so only the path is traced.
+        let span = |request: &http::Request<Body>| tracing::debug_span!("call", path = request.uri().path());
+        let limited = node.clone();
+        let server = Server::builder()
+            .accept_http1(true)
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(64 * WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES)
+            .max_concurrent_streams(1024)
+            .http2_keepalive_interval(Some(KEEPALIVE))
+            .http2_keepalive_timeout(Some(2 * KEEPALIVE))
+            .layer(TraceLayer::new_for_grpc().make_span_with(span).on_failure(()).on_body_chunk(()))
             .layer(MapResponseLayer::new(explain_response))
-            .layer(AuthLayer(Arc::new(Gate::new(node.clone()))))
-            .add_routes(routes)
-            .serve_with_incoming_shutdown(incoming, node.stop.cancelled());
+            .layer(AuthLayer(gate))
+            .layer(layer_fn(move |inner| Limited { node: limited.clone(), quotas: quotas.clone(), inner }))
+            .add_routes(routes.into());
+        let committer = Committer::start(node.clone(), open_core)?;
+        let actor = node.step(|core, _| core.base().actor().clone());
+        tracing::info!(address = %socket.local_addr()?, %actor, "the {} is listening", C::SERVICE);
+        let serving = async {
+            let has_spoken = async |socket: TcpStream| socket.readable().await.map(|()| socket);
+            match tls {
+                Some(tls) => {
+                    server
+                        .serve_with_incoming_shutdown(
+                            connections(socket, move |socket| tls.accept(socket)),
+                            node.stop.cancelled(),
+                        )
+                        .await
+                }
+                None => {
+                    server.serve_with_incoming_shutdown(connections(socket, has_spoken), node.stop.cancelled()).await
+                }
+            }
+        };
+        let watching_the_disk = async {
+            let mut is_writable = node.is_writable.subscribe();
+            while is_writable.changed().await.is_ok() {
+                let is_serving = *is_writable.borrow_and_update();
+                report_health(&health, services, is_serving).await;
+            }
+        };
         let grace = async {
-            node.stop.run_until_cancelled(async { tokio::join!(background, node.keep_time(&identity_folder)) }).await;
+            node.stop
+                .run_until_cancelled(async {
+                    tokio::join!(background, watching_the_disk, node.keep_time(&identity_folder))
+                })
+                .await;
             tokio::time::sleep(GRACE).await;
         };
         let served = tokio::select! {
@@ -168,6 +197,23 @@ impl<C: Core> Listener<C> {
     }
 }
 
+async fn report_health(health: &HealthReporter, services: &[&str], is_serving: bool) {
+    for service in services.iter().chain(&[""]) {
+        health
+            .set_service_status(service, if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing })
+            .await;
+    }
+}
+
+fn reflection(services: &[&str]) -> tonic_reflection::server::Builder<'static> {
+    let sets =
+        [caseledger_proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
+    let builder = sets.into_iter().fold(tonic_reflection::server::Builder::configure(), |builder, set| {
+        builder.register_encoded_file_descriptor_set(set)
+    });
+    services.iter().chain(&["grpc.health.v1.Health"]).fold(builder, |builder, name| builder.with_service_name(*name))
+}
+
 impl<C: Core> Node<C> {
     async fn keep_time(&self, identity_folder: &Path) {
         let mut ticks = tokio::time::interval(TICK);
@@ -177,7 +223,10 @@ impl<C: Core> Node<C> {
             if count == 0 {
                 self.notice_identity(identity_folder);
             }
-            if let Err(refusal) = self.step(|core, now| core.tick(now)) {
+            // Damage has been named where it was found.
+            if let Ok((Err(refusal), _)) = self.write(|core, now| core.tick(now)).await
+                && refusal.reason != crate::refusal::Reason::Damaged
+            {
                 tracing::error!("{refusal}");
             }
         }
@@ -186,6 +235,7 @@ impl<C: Core> Node<C> {
     /// Takes up a rotated key. Files that do not fit each other are half-way through being replaced.
     pub fn notice_identity(&self, folder: &Path) {
         if let Ok(identity) = read_identity(folder)
+            && { *self.is_writable.borrow() }
             && let Err(refusal) = self.step(|core, _| core.base().adopt(identity))
         {
             tracing::warn!("cannot use the new identity files: {refusal}");

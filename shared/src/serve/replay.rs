@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// How much one message of entries holds, or one entry if that is more. As `Struct`s they still fit in 4 MiB.
-pub const PAGE_BYTES: usize = 512 << 10;
+pub const PAGE_BYTES: usize = 256 << 10;
 
 /// Checks that the chain that `actor` may see holds the position.
 fn check_held(store: &mut Store, case: CaseId, actor: &ActorId, (index, hash): (i32, Option<Hash>)) -> Result<()> {
@@ -87,7 +87,7 @@ pub(super) fn replay<C: Core>(
             }).await?;
             if std::mem::take(&mut is_first) || !plan.is_empty() {
                 after = plan.through();
-                let entries = entries_to_wire(plan.read(node.disk())?, request.exact);
+                let entries = entries_to_wire(node.read(&plan)?, request.exact);
                 yield pb::ReplayResponse { entries, ledger_position: Some(horizon.into()) };
             }
             if after >= horizon.index && after < last {

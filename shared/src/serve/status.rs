@@ -6,6 +6,7 @@ use caseledger_proto as pb;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
+use super::metrics::count_refusal;
 use crate::refusal::{Reason, Refusal};
 
 const DOMAIN: &str = "caseledger";
@@ -27,7 +28,7 @@ impl Reason {
             PastTail => Code::OutOfRange,
             HistoryReplaced => Code::Aborted,
             RateLimited => Code::ResourceExhausted,
-            ManagerAway | Stopping => Code::Unavailable,
+            ManagerAway | Recovering | DiskFailed | Stopping => Code::Unavailable,
             Damaged => Code::DataLoss,
         }
     }
@@ -35,6 +36,7 @@ impl Reason {
 
 impl From<Refusal> for Status {
     fn from(Refusal { reason, message }: Refusal) -> Self {
+        count_refusal(reason);
         let mut details = ErrorDetails::with_error_info(<&str>::from(reason), DOMAIN, []);
         if matches!(reason.code(), Code::ResourceExhausted | Code::Unavailable) {
             details.set_retry_info(Some(RETRY_DELAY));
@@ -45,6 +47,7 @@ impl From<Refusal> for Status {
 
 impl From<Refusal> for pb::Refusal {
     fn from(Refusal { reason, message }: Refusal) -> Self {
+        count_refusal(reason);
         Self { code: reason.code().into(), reason: <&str>::from(reason).into(), message }
     }
 }

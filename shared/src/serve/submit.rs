@@ -64,7 +64,7 @@ pub(super) async fn one(writes: &impl Writes, caller: Grant, request: pb::Submit
         // The act is in the ledger whatever happens here, so its receipt goes out even if the entries cannot.
         let plan =
             writes.node().run(|core, _| core.base().store.plan(case, stamp.index, through, MISSED_BYTES_MAX)).await;
-        let missed = plan.and_then(|plan| plan.read(writes.node().disk())).unwrap_or_default();
+        let missed = plan.and_then(|plan| writes.node().read(&plan)).unwrap_or_default();
         let mut bytes = 0;
         let fits = |entry: &pb::CaseLedgerEntry| {
             bytes += entry.encoded_len();

@@ -34,6 +34,7 @@ pub struct TrustService<C> {
 impl<C: Core> TrustService<C> {
     pub fn server(node: Arc<Node<C>>) -> TrustServer<Self> {
         TrustServer::new(Self { node, submitters: Mutex::new(Cache::new(4096)) })
+            .max_decoding_message_size(super::MESSAGE_BYTES_MAX)
     }
 
     fn check_rate(&self, address: Option<IpAddr>) -> Result<()> {
@@ -71,7 +72,7 @@ impl<C: Core> pb::trust_server::Trust for TrustService<C> {
     async fn submit_manifest(&self, request: Request<pb::SubmitManifestRequest>) -> Answer<pb::SubmitManifestResponse> {
         self.check_rate(request.remote_addr().map(|address| address.ip()))?;
         let manifest = UncheckedManifest::parse(&request.get_ref().manifest_json)?.verify()?;
-        let newer = self.node.run(|core, now| {
+        let newer = self.node.commit(|core, now| {
             // A refusal would tell anyone which keys this node knows.
             _ = core.base().admit(&manifest);
             core.follow_up_keys(now)?;

@@ -1,13 +1,16 @@
 //! Cases in memory: loaded on demand, and dropped again once the index holds them.
 
-use std::{collections::hash_map, io};
+use std::{
+    collections::{BTreeMap, hash_map},
+    io,
+};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use super::{
-    Mark, Store,
+    Incomplete, Mark, Store,
     checkpoint::{CASE_RECORDS, encode},
     index::key,
     log::Location,
@@ -16,6 +19,7 @@ use super::{
 use crate::{
     case::{CaseState, not_found},
     chain::{ActorId, CaseId, Hash, Position, Seed, Time},
+    refusal,
     refusal::Result,
 };
 
@@ -29,6 +33,12 @@ pub struct Case {
     pub received_at: Time,
     /// Rises whenever entries are set aside, so that a reader can tell that the history under it was replaced.
     pub generation: u32,
+    /// Set while the state stops short of the tail, because entries in between are missing.
+    pub incomplete: Option<Incomplete>,
+    /// Each run of entries that cannot be read: its last index, then its first.
+    pub(super) missing: BTreeMap<i32, i32>,
+    /// Where the copies of damaged entries lie.
+    pub(super) mended: BTreeMap<i32, Location>,
     /// The last entries, which the index does not hold yet, and their hashes where known.
     pub(super) recent: Vec<(Location, Option<Hash>)>,
     /// An earlier position that was found to be held. A busy sender repeats its stamp.
@@ -45,17 +55,34 @@ struct Head {
     tail: Position,
     received_at: Time,
     generation: u32,
+    incomplete: Option<Incomplete>,
+    missing: BTreeMap<i32, i32>,
+    mended: BTreeMap<i32, Location>,
 }
 
 impl Case {
-    fn new(state: CaseState, Head { tail, received_at, generation }: Head) -> Self {
+    fn new(state: CaseState, Head { tail, received_at, generation, incomplete, missing, mended }: Head) -> Self {
         let (recent, confirmed, changed, state_changed, has_moved, used) = Default::default();
-        Self { state, tail, received_at, generation, recent, confirmed, changed, state_changed, has_moved, used }
+        Self {
+            state,
+            tail,
+            received_at,
+            generation,
+            incomplete,
+            missing,
+            mended,
+            recent,
+            confirmed,
+            changed,
+            state_changed,
+            has_moved,
+            used,
+        }
     }
 
     /// The last entry that `actor` may see.
     pub fn horizon(&self, actor: &ActorId) -> Option<Position> {
-        self.state.horizon(actor, self.tail)
+        self.state.horizon(actor, self.tail).filter(|_| self.incomplete.is_none())
     }
 
     /// The index of the first entry in `recent`.
@@ -84,10 +111,9 @@ impl Cache {
 
     pub fn unindexed_rows(&self, add: &mut dyn FnMut(Vec<u8>, Vec<u8>)) {
         for (id, case) in self.loaded.iter().filter(|(_, case)| case.changed.is_some()) {
-            add(
-                key::head(*id),
-                encode(&Head { tail: case.tail, received_at: case.received_at, generation: case.generation }),
-            );
+            let Case { tail, received_at, generation, incomplete, .. } = **case;
+            let (missing, mended) = (case.missing.clone(), case.mended.clone());
+            add(key::head(*id), encode(&Head { tail, received_at, generation, incomplete, missing, mended }));
             if case.state_changed.is_some() {
                 add(key::state(*id), encode(&case.state));
             }
@@ -102,12 +128,12 @@ impl Cache {
 
     pub fn indexed_up_to(&mut self, covered: Mark, budget_bytes: usize) {
         for case in self.loaded.values_mut().filter(|case| case.changed.is_some()) {
-            // A rewind after the checkpoint began has put old locations under a generation that the index lacks.
-            if case.state_changed.is_none_or(|at| at < covered) || case.generation == 0 {
+            // A rewind or a mend after the checkpoint began has changed locations from what the index now holds.
+            if case.state_changed.is_none_or(|at| at < covered) && case.incomplete.is_none() {
                 let indexed = case.recent.partition_point(|(location, _)| location.at < covered);
                 case.recent = case.recent.split_off(indexed);
             }
-            case.changed.take_if(|at| *at < covered);
+            case.changed.take_if(|at| *at < covered && case.incomplete.is_none());
             case.state_changed.take_if(|at| *at < covered);
         }
         self.shrink(budget_bytes);
@@ -123,7 +149,7 @@ impl Cache {
             bytes > budget_bytes
         });
         if let Some((used, _)) = newest_dropped {
-            self.loaded.retain(|_, case| case.used > used || case.changed.is_some());
+            self.loaded.retain(|_, case| case.used > used || case.changed.is_some() || !case.missing.is_empty());
         }
         self.added_bytes = 0;
     }
@@ -141,7 +167,13 @@ impl Store {
     /// The case and the last entry of it that `actor` may see. It is the same refusal whether there is no such case
     /// or the actor may not know of it.
     pub fn visible(&mut self, id: CaseId, actor: &ActorId) -> Result<(&Case, Position)> {
-        self.case(id)?.and_then(|case| Some((case, case.horizon(actor)?))).ok_or_else(|| not_found(id))
+        let case = self
+            .case(id)?
+            .filter(|case| case.state.horizon(actor, case.tail).is_some())
+            .ok_or_else(|| not_found(id))?;
+        let incomplete =
+            || refusal!(Recovering, "entries of {id} are damaged or lost here, and are being taken back from peers");
+        Ok((case, case.horizon(actor).ok_or_else(incomplete)?))
     }
 
     pub(super) fn existing(&mut self, id: CaseId) -> Result<&mut Case> {
@@ -184,7 +216,18 @@ impl Store {
     }
 
     pub(super) fn index_seed(&mut self, seed: Seed, at: Mark) {
-        let (id, head) = (seed.case, Head { tail: seed.genesis(), received_at: seed.published, generation: 0 });
+        let (missing, mended) = Default::default();
+        let (id, head) = (
+            seed.case,
+            Head {
+                tail: seed.genesis(),
+                received_at: seed.published,
+                generation: 0,
+                incomplete: None,
+                missing,
+                mended,
+            },
+        );
         self.cases.loaded.insert(id, Box::new(Case::new(CaseState::new(seed), head)));
         self.note_change(id, at, true);
     }

@@ -1,6 +1,6 @@
 //! Appending entries, finding them and reading them back.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use uuid::Uuid;
 
@@ -21,6 +21,15 @@ use crate::{
 
 /// Reading this much that is not wanted costs less than another system call.
 const READ_GAP_BYTES_MAX: u64 = 4096;
+
+/// A participant that is no longer active asks for the same earlier state again and again.
+pub(super) struct PastStates(quick_cache::unsync::Cache<(CaseId, u32, usize), Arc<CaseState>>);
+
+impl Default for PastStates {
+    fn default() -> Self {
+        Self(quick_cache::unsync::Cache::new(16))
+    }
+}
 
 /// Where some consecutive entries lie. They can be read with no lock once they are durable.
 #[derive(Clone, Debug)]
@@ -70,7 +79,9 @@ fn damaged(case: CaseId, index: i32, location: Location) -> Refusal {
 
 fn decode_entry(mut bytes: &[u8], case: CaseId, index: i32, location: Location) -> Result<Entry> {
     let entry = match split_record(&mut bytes).and_then(|(_, body)| Record::decode(body)) {
-        Some(Record::Entry(stored)) if (stored.case, stored.position.index) == (case, index) => stored.to_entry().ok(),
+        Some(Record::Entry(stored) | Record::Mend(stored)) if (stored.case, stored.position.index) == (case, index) => {
+            stored.to_entry().ok()
+        }
         _ => None,
     };
     entry.ok_or_else(|| damaged(case, index, location))
@@ -81,6 +92,7 @@ impl Store {
     /// state changed. The manager gives the `retry` under which a repeat is to find this entry.
     pub fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
         let case = self.existing(entry.case)?;
+        require!(case.incomplete.is_none(), Recovering, "entries of {} are missing here", entry.case);
         require!(entry.predecessor() == case.tail, WrongState, "entry {} does not follow {}", entry.index, case.tail);
         require!(
             entry.received_at >= case.received_at,
@@ -88,15 +100,16 @@ impl Store {
             "entry {} is older than the one before",
             entry.index
         );
-        let stamp_is_held = match act.stamp {
-            Some(stamp) if act.may_answer_full_case() => self.holds(entry.case, stamp)?,
-            _ => false,
-        };
+        let stamp_is_held = self.holds_stamp(entry.case, act)?;
         let changes_state = self.apply(entry, act, stamp_is_held)?;
         let location = self.log.append(&Record::Entry(StoredEntry::new(entry, retry)));
         self.index_entry(&StoredEntry::new(entry, retry), location, changes_state)?;
         self.appended += 1;
         Ok(changes_state)
+    }
+
+    pub(super) fn holds_stamp(&mut self, case: CaseId, act: &Act) -> Result<bool> {
+        act.stamp.filter(|_| act.may_answer_full_case()).map_or(Ok(false), |stamp| self.holds(case, stamp))
     }
 
     pub(super) fn apply(&mut self, entry: &Entry, act: &Act, stamp_is_held: bool) -> Result<bool> {
@@ -125,8 +138,8 @@ impl Store {
         Ok(())
     }
 
-    /// The entry that was appended under `retry`.
-    pub fn retried(&mut self, retry: RetryKey) -> Result<Option<Entry>> {
+    /// The entry that was appended under `retry`, which is made from `id`.
+    pub fn retried(&mut self, retry: RetryKey, id: &str) -> Result<Option<Entry>> {
         let (case, index) = match self.retries.get(&retry) {
             Some((_, case, index)) => (*case, *index),
             None => {
@@ -135,14 +148,22 @@ impl Store {
                 (CaseId(Uuid::from_bytes(case)), i32::from_le_bytes(index))
             }
         };
-        self.entry(case, index).map(Some)
+        // An entry that came back from a peer and did not fit has left its key behind.
+        let is_held = self.case(case)?.is_some_and(|case| index <= case.tail.index);
+        let stored = is_held.then(|| self.entry(case, index)).transpose()?;
+        Ok(stored.filter(|entry| entry.object_id == id))
     }
 
     pub fn entry(&mut self, case: CaseId, index: i32) -> Result<Entry> {
+        self.read_entry(case, index)?.or_else(|damage| self.note_damage(case, index, &damage).and(Err(damage)))
+    }
+
+    /// The inner error is damage.
+    pub(super) fn read_entry(&mut self, case: CaseId, index: i32) -> Result<Result<Entry>> {
         let location = self.plan(case, index - 1, index, 0)?.locations.pop();
         let location = location.ok_or_else(|| refusal!(PastTail, "{case} has no entry {index}"))?;
-        let bytes = self.log.read(location).map_err(|_| damaged(case, index, location))?;
-        decode_entry(&bytes, case, index, location)
+        let bytes = self.log.read(location).map_err(|_| damaged(case, index, location));
+        Ok(bytes.and_then(|bytes| decode_entry(&bytes, case, index, location)))
     }
 
     /// The position at `index`, if the case reaches it.
@@ -157,7 +178,11 @@ impl Store {
         let position = match recent {
             Some(hash) => Position { index, hash },
             None if index == -1 => case.state.seed.genesis(),
-            None => self.entry(id, index)?.position(),
+            None => self
+                .entry(id, index)
+                .map(|entry| entry.position().hash)
+                .or_else(|_| self.expected_hash(id, index))
+                .map(|hash| Position { index, hash })?,
         };
         self.existing(id)?.confirmed = Some(position);
         Ok(Some(position))
@@ -201,6 +226,7 @@ impl Store {
                     }
                 };
             for location in locations.take(wanted - plan.locations.len()) {
+                let location = case.mended.get(&(plan.through() + 1)).unwrap_or(location);
                 bytes += location.bytes as usize;
                 if bytes > bytes_max && !plan.is_empty() {
                     return Ok(plan);
@@ -212,13 +238,20 @@ impl Store {
     }
 
     /// The case's state as it was after the entry at `index`.
-    pub fn state_at(&mut self, id: CaseId, index: i32) -> Result<CaseState> {
-        let now = &self.existing(id)?.state;
-        let (mut then, milestones) = (CaseState::new(now.seed.clone()), now.milestones.clone());
-        for milestone in milestones.into_iter().take_while(|milestone| *milestone <= index) {
-            let entry = self.entry(id, milestone)?;
-            then.apply(&Act::of_entry(&entry)?, Context { entry: &entry, stamp_is_held: true })?;
+    pub fn state_at(&mut self, id: CaseId, index: i32) -> Result<Arc<CaseState>> {
+        let case = self.existing(id)?;
+        let milestones =
+            case.state.milestones[..case.state.milestones.partition_point(|milestone| *milestone <= index)].to_vec();
+        let (name, mut then) = ((id, case.generation, milestones.len()), CaseState::new(case.state.seed.clone()));
+        if let Some(known) = self.past_states.0.get(&name) {
+            return Ok(known.clone());
         }
+        for milestone in milestones {
+            let entry = self.entry(id, milestone)?;
+            then.apply(&Act::of_stored(&entry)?, Context { entry: &entry, stamp_is_held: true })?;
+        }
+        let then = Arc::new(then);
+        self.past_states.0.insert(name, then.clone());
         Ok(then)
     }
 }

@@ -113,7 +113,7 @@ impl Disk for Files {
 
     fn cut(&self, at: Mark) -> io::Result<()> {
         *self.file_end.lock() = at;
-        let file = self.segment(at.segment())?;
+        let file = private_file(&self.path(at.segment()))?;
         file.set_len(at.offset())?;
         file.sync_all()
     }

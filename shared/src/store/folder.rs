@@ -2,16 +2,18 @@
 
 use std::{
     fs::{self, File, Permissions, TryLockError},
-    os::unix::fs::PermissionsExt,
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
+    time::UNIX_EPOCH,
 };
 
 use anyhow::{Context, Result, bail};
 use uuid::Uuid;
 
 use super::{
-    Files, FjallIndex, Store, Tuning,
+    Disk, Files, FjallIndex, Mark, Store, Tuning,
     files::{private_dir, private_file, write_private},
 };
 use crate::chain::NodeId;
@@ -43,6 +45,13 @@ impl Folder {
         fs::read_to_string(&path)?.trim().parse().with_context(|| format!("{} is not a UUID", path.display()))
     }
 
+    /// The log folder's inode and birth time, which no copy of it shares. The store must have been opened.
+    pub fn home(&self) -> Result<String> {
+        let log = fs::metadata(self.path.join("log"))?;
+        let born = log.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        Ok(format!("{}-{}", log.ino(), born.as_nanos()))
+    }
+
     pub fn open_store(&self) -> Result<Store> {
         let (disk, path) = (Arc::new(Files::open(&self.path)?), self.path.join("index"));
         // The index's library picks its own file modes, and a restored log may have come with others.
@@ -62,5 +71,55 @@ impl Folder {
         };
         let store = Store::open(disk, Arc::new(index), Tuning::default());
         store.with_context(|| format!("cannot open the log in {}", self.path.display()))
+    }
+
+    pub fn log_bytes(&self) -> Result<u64> {
+        Ok(Files::open(&self.path)?.segment_ends()?.into_iter().map(Mark::offset).sum())
+    }
+
+    /// Opens the whole log afresh, with an index in `scratch`, and changes nothing. `on_read` is told of each read.
+    pub fn inspect(&self, scratch: &Path, on_read: impl Fn(u64) + Send + Sync + 'static) -> Result<Store> {
+        Store::open(
+            Arc::new(Untouched(Files::open(&self.path)?, on_read)),
+            Arc::new(FjallIndex::open(scratch)?),
+            Tuning::default(),
+        )
+    }
+}
+
+struct Untouched<F>(Files, F);
+
+impl<F: Fn(u64) + Send + Sync> Disk for Untouched<F> {
+    fn segment_ends(&self) -> io::Result<Vec<Mark>> {
+        self.0.segment_ends()
+    }
+
+    fn read(&self, at: Mark, into: &mut [u8]) -> io::Result<()> {
+        self.1(into.len() as u64);
+        self.0.read(at, into)
+    }
+
+    fn write(&self, _: Mark, _: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn sync(&self, _: u32) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn cut(&self, _: Mark) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn keep_aside(&self, _: Mark, _: &[u8]) -> io::Result<String> {
+        Ok(String::new())
+    }
+
+    fn high_water(&self) -> io::Result<Mark> {
+        self.0.high_water()
+    }
+
+    fn set_high_water(&self, _: Mark) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
     }
 }

@@ -87,6 +87,10 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub fn start(&self) -> Mark {
+        self.at
+    }
+
     pub fn end(&self) -> Mark {
         self.at + self.bytes.len()
     }
@@ -120,6 +124,10 @@ impl Log {
     /// While opening: the log goes on after this batch.
     pub fn resume_after(&mut self, seal: Seal) {
         (self.seal, self.pending_at) = (Some(seal), seal.end());
+    }
+
+    pub fn resume_at(&mut self, at: Mark) {
+        self.pending_at = at;
     }
 
     pub fn end(&self) -> Mark {

@@ -2,19 +2,32 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{
     Disk, Index, Mark, Store, Tuning,
     checkpoint::covered_by,
     log::{Location, Log},
-    record::Record,
+    mend::MISSING,
+    record::{Record, StoredEntry},
     scan::{Found, Scan},
 };
-use crate::case::{Act, Semantic};
+use crate::{
+    case::{Act, Semantic},
+    chain::Position,
+};
 
 /// A replay this long is a rebuild, which takes long enough to report on.
 const PROGRESS_STEP_BYTES: u64 = 512 << 20;
+
+/// What was wrong with the part of the log that was replayed.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    /// Each stretch that held batches once, and is damaged or gone.
+    pub damage: Vec<(Mark, Mark)>,
+    /// The last batch, if it was cut off as torn.
+    pub torn: Vec<u8>,
+}
 
 impl Store {
     /// Whether the index is empty, or was made by this release from this very log.
@@ -30,72 +43,131 @@ impl Store {
 
     /// The index must fit.
     pub fn open(disk: Arc<dyn Disk>, index: Arc<dyn Index>, tuning: Tuning) -> Result<Self> {
-        let mut log = Log::new(disk.clone(), tuning.segment_bytes);
-        if let Some(seal) = covered_by(&*index)? {
-            log.resume_after(seal);
-        }
-        let (cases, facts, retries, trailing, touched, moved, appended) = Default::default();
-        let mut store = Self { tuning, log, index, cases, facts, retries, trailing, touched, moved, appended };
         // A process that was killed may have left a whole batch that only the page cache holds.
         if let Some(end) = disk.segment_ends()?.last() {
             disk.sync(end.segment())?;
         }
+        Self::open_up_to(disk, index, tuning, Mark(u64::MAX))
+    }
+
+    /// Opens the store as it was at `durable`, and neither reads nor changes what lies after that.
+    pub fn open_up_to(disk: Arc<dyn Disk>, index: Arc<dyn Index>, tuning: Tuning, durable: Mark) -> Result<Self> {
+        let mut log = Log::new(disk.clone(), tuning.segment_bytes);
+        if let Some(seal) = covered_by(&*index)? {
+            log.resume_after(seal);
+        }
+        let (cases, facts, retries, trailing, touched, moved, appended, to_mend, findings, past_states) =
+            Default::default();
+        let mut store = Self {
+            tuning,
+            log,
+            index,
+            cases,
+            facts,
+            retries,
+            trailing,
+            touched,
+            moved,
+            appended,
+            to_mend,
+            findings,
+            past_states,
+        };
+        store.to_mend = store.scan_all(MISSING)?.into_iter().map(|(_, case)| case).collect();
         let mut scan = Scan::new(&*disk, store.end())?;
         let (is_rebuild, total) = (store.log.seal.is_none(), scan.remaining_bytes());
         let mut reported = total + PROGRESS_STEP_BYTES * u64::from(is_rebuild);
-        loop {
+        while store.end() < durable {
             match scan.next(tuning.segment_bytes)? {
                 Found::Batch(seal) => {
                     store.log.resume_after(seal);
-                    for (location, body) in scan.records() {
-                        store.replay(location, body).with_context(|| format!("the record at {}", location.at))?;
-                    }
-                    store.touched.clear();
-                    store.take_moved();
-                    if let Some(checkpoint) = store.begin_checkpoint(false) {
-                        let written = checkpoint.write();
-                        store.end_checkpoint(written.as_ref().ok().copied());
-                        written?;
+                    store.replay_all(&scan)?;
+                    // Until damage has been recorded, every start must come across it.
+                    if store.findings.damage.is_empty()
+                        && let Some(checkpoint) = store.begin_checkpoint(false)
+                    {
+                        store.end_checkpoint(
+                            checkpoint
+                                .write()
+                                .inspect_err(|error| tracing::warn!(%error, "cannot write the index"))
+                                .ok(),
+                        );
                     }
                     if reported - scan.remaining_bytes() >= PROGRESS_STEP_BYTES {
                         reported = scan.remaining_bytes();
                         tracing::info!("indexing the log: {}% of {} MiB", 100 - reported * 100 / total, total >> 20);
                     }
                 }
-                Found::Damage { from, to } => bail!("the log is damaged from {from} to {to}"),
-                Found::Torn { from, to } => {
-                    ensure!(from.segment() == to.segment(), "the log is damaged from {from} to {to}");
-                    let mut bytes = vec![0; (to.0 - from.0) as usize];
-                    disk.read(from, &mut bytes)?;
-                    let kept_in = disk.keep_aside(from, &bytes)?;
-                    disk.cut(from)?;
-                    tracing::warn!(kept_in, "cut off a torn last batch of {} bytes at {from}", bytes.len());
-                    return Ok(store);
+                Found::Damage { from, to } => {
+                    store.findings.damage.push((from, to));
+                    // Unless a later batch follows, the log goes on in a segment of its own.
+                    store.log.resume_at(scan.unused_segment());
+                    scan.salvage(from, to)?;
+                    store.replay_all(&scan)?;
+                    continue;
                 }
-                Found::End => return Ok(store),
+                Found::Torn { from, to } => {
+                    store.findings.torn = vec![0; (to.0 - from.0) as usize];
+                    disk.read(from, &mut store.findings.torn)?;
+                    let kept_in = disk.keep_aside(from, &store.findings.torn)?;
+                    disk.cut(from)?;
+                    tracing::warn!(
+                        kept_in,
+                        "cut off a torn last batch of {} bytes at {from}",
+                        store.findings.torn.len()
+                    );
+                    break;
+                }
+                Found::End => break,
             }
         }
+        Ok(store)
+    }
+
+    pub fn take_findings(&mut self) -> Findings {
+        std::mem::take(&mut self.findings)
+    }
+
+    fn replay_all(&mut self, scan: &Scan<'_>) -> Result<()> {
+        for (location, body) in scan.records() {
+            self.replay(location, body).with_context(|| format!("the record at {}", location.at))?;
+        }
+        self.touched.clear();
+        self.take_moved();
+        Ok(())
     }
 
     fn replay(&mut self, location: Location, body: &[u8]) -> Result<()> {
         match Record::decode(body).context("is of no known kind")? {
             Record::Seed(seed) => self.index_seed(seed, location.at),
-            Record::Entry(stored) => {
-                let tail = self.existing(stored.case)?.tail;
-                ensure!(
-                    (tail.index + 1, tail.hash) == (stored.position.index, stored.previous),
-                    "does not follow {tail}"
-                );
-                let changes_state = stored.semantic_type.parse().is_ok_and(Semantic::changes_state);
-                if changes_state {
-                    let entry = stored.to_entry()?;
-                    self.apply(&entry, &Act::of_entry(&entry)?, true)?;
-                }
-                self.index_entry(&stored, location, changes_state)?;
+            Record::Entry(stored) => self.replay_entry(&stored, location)?,
+            Record::Mend(stored) => _ = self.index_mend(&stored, location)?,
+            Record::Extend { case, position, is_unvouched } => {
+                self.index_extension(case, position, is_unvouched, location.at)?
             }
             Record::Rewind { seed, keep } => self.index_rewind(seed, keep, location.at)?,
             Record::Fact { name, value } => self.index_fact(name.to_owned(), value.to_vec(), location.at),
         }
         Ok(())
+    }
+
+    fn replay_entry(&mut self, stored: &StoredEntry<'_>, location: Location) -> Result<()> {
+        let predecessor = Position { index: stored.position.index - 1, hash: stored.previous };
+        let Some(tail) = self
+            .case(stored.case)?
+            .filter(|case| case.incomplete.is_none())
+            .map(|case| case.tail)
+            .filter(|tail| tail.index >= predecessor.index)
+        else {
+            // Something before it was lost to damage, so it is kept without being applied.
+            return Ok(self.index_mend(stored, location).map(drop)?);
+        };
+        ensure!(tail == predecessor, "does not follow {tail}");
+        let changes_state = stored.semantic_type.parse().is_ok_and(Semantic::changes_state);
+        if changes_state {
+            let entry = stored.to_entry()?;
+            self.apply(&entry, &Act::of_stored(&entry)?, true)?;
+        }
+        Ok(self.index_entry(stored, location, changes_state)?)
     }
 }

@@ -11,6 +11,8 @@ const SEED: u8 = 1;
 const ENTRY: u8 = 2;
 const REWIND: u8 = 3;
 const FACT: u8 = 4;
+const MEND: u8 = 5;
+const EXTEND: u8 = 6;
 
 /// Stands for one actor's use of one activity id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,6 +32,14 @@ pub(super) enum Record<'a> {
     Rewind {
         seed: Seed,
         keep: i32,
+    },
+    /// A peer's copy of an entry that was damaged or lost.
+    Mend(StoredEntry<'a>),
+    /// The case reaches this position, and the entries up to there are to be mended.
+    Extend {
+        case: CaseId,
+        position: Position,
+        is_unvouched: bool,
     },
     /// Names a JSON value that the node must remember, or with an empty value forgets it.
     Fact {
@@ -85,8 +95,17 @@ impl<'a> Record<'a> {
         let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
         match self {
             Self::Seed(seed) => put(&[&[SEED], &encode_seed(seed)]),
-            Self::Entry(entry) => put(&[
-                &[ENTRY],
+            Self::Extend { case, position, is_unvouched } => {
+                put(&[
+                    &[EXTEND],
+                    case.0.as_bytes(),
+                    &position.index.to_le_bytes(),
+                    &position.hash.0,
+                    &[u8::from(*is_unvouched)],
+                ]);
+            }
+            Self::Entry(entry) | Self::Mend(entry) => put(&[
+                &[if matches!(self, Self::Mend(_)) { MEND } else { ENTRY }],
                 entry.case.0.as_bytes(),
                 &entry.position.index.to_le_bytes(),
                 &entry.position.hash.0,
@@ -108,16 +127,12 @@ impl<'a> Record<'a> {
         let mut body = Fields(body);
         Some(match body.array()? {
             [SEED] => Self::Seed(body.seed()?),
-            [ENTRY] => Self::Entry(StoredEntry {
-                case: CaseId(Uuid::from_bytes(body.array()?)),
-                position: Position { index: i32::from_le_bytes(body.array()?), hash: Hex(body.array()?) },
-                previous: Hex(body.array()?),
-                received_at: Time(i64::from_le_bytes(body.array()?)),
-                retry: Some(RetryKey(body.array()?)).filter(|retry| retry.0 != [0; 16]),
-                semantic_type: body.short_text()?,
-                object_id: body.short_text()?,
-                payload: str::from_utf8(body.0).ok()?,
-            }),
+            [ENTRY] => Self::Entry(body.entry()?),
+            [MEND] => Self::Mend(body.entry()?),
+            [EXTEND] => {
+                let (case, position) = body.place()?;
+                Self::Extend { case, position, is_unvouched: body.array()? != [0] }
+            }
             [REWIND] => Self::Rewind { keep: i32::from_le_bytes(body.array()?), seed: body.seed()? },
             [FACT] => Self::Fact { name: body.short_text()?, value: body.0 },
             _ => return None,
@@ -140,6 +155,26 @@ impl<'a> Fields<'a> {
     fn short_text(&mut self) -> Option<&'a str> {
         let length = u16::from_le_bytes(self.array()?);
         str::from_utf8(self.0.split_off(..usize::from(length))?).ok()
+    }
+
+    fn place(&mut self) -> Option<(CaseId, Position)> {
+        let case = CaseId(Uuid::from_bytes(self.array()?));
+        let position = Position { index: i32::from_le_bytes(self.array()?), hash: Hex(self.array()?) };
+        (position.index >= 0).then_some((case, position))
+    }
+
+    fn entry(&mut self) -> Option<StoredEntry<'a>> {
+        let (case, position) = self.place()?;
+        Some(StoredEntry {
+            case,
+            position,
+            previous: Hex(self.array()?),
+            received_at: Time(i64::from_le_bytes(self.array()?)),
+            retry: Some(RetryKey(self.array()?)).filter(|retry| retry.0 != [0; 16]),
+            semantic_type: self.short_text()?,
+            object_id: self.short_text()?,
+            payload: str::from_utf8(self.0).ok()?,
+        })
     }
 
     fn seed(&mut self) -> Option<Seed> {

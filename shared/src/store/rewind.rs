@@ -39,7 +39,7 @@ impl Store {
             -1 => (CaseState::new(seed.clone()), seed.genesis(), seed.published),
             _ => self
                 .entry(id, keep)
-                .and_then(|last| Ok((self.state_at(id, keep)?, last.position(), last.received_at)))?,
+                .and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
         };
         let kept = self.plan(id, -1, keep, usize::MAX)?;
         let (last, generation) = self.existing(id).map(|case| (case.tail, case.generation + 1))?;
@@ -67,6 +67,7 @@ impl Store {
         listings.extend(Self::listings(&case.state, 0, before.expiry()));
         (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
         case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();
+        (case.incomplete, case.missing, case.mended) = Default::default();
         self.note_change(id, at, true);
         self.list(listings);
         Ok(())

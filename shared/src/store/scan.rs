@@ -34,6 +34,7 @@ pub(super) struct Scan<'a> {
     ends: Vec<Mark>,
     high_water: Mark,
     at: Mark,
+    is_after_damage: bool,
     body: Vec<u8>,
     records: Vec<Location>,
 }
@@ -51,7 +52,15 @@ impl<'a> Scan<'a> {
                 end.file_name()
             );
         }
-        Ok(Self { disk, ends, high_water: disk.high_water()?, at: from, body: Vec::new(), records: Vec::new() })
+        Ok(Self {
+            disk,
+            ends,
+            high_water: disk.high_water()?,
+            at: from,
+            is_after_damage: false,
+            body: Vec::new(),
+            records: Vec::new(),
+        })
     }
 
     /// The bytes still to be read.
@@ -68,6 +77,33 @@ impl<'a> Scan<'a> {
         })
     }
 
+    /// The start of a segment that lies past everything that was ever written.
+    pub fn unused_segment(&self) -> Mark {
+        Mark::start_of(self.ends.last().copied().unwrap_or_default().max(self.high_water).segment() + 1)
+    }
+
+    /// Finds the records that are still whole in a damaged stretch, for [`Scan::records`]. No activity can pose as one:
+    /// a record's length has a zero byte, and no text in the log has.
+    pub fn salvage(&mut self, from: Mark, to: Mark) -> Result<()> {
+        self.body.clear();
+        self.records.clear();
+        for end in self.ends.iter().filter(|end| **end > from && Mark::start_of(end.segment()) < to) {
+            let start = from.max(Mark::start_of(end.segment()));
+            let mut bytes = vec![0; (to.min(*end).0 - start.0) as usize];
+            self.disk.read(start, &mut bytes)?;
+            let mut place = 0;
+            while place < bytes.len() {
+                let whole = split_record(&mut &bytes[place..]).map(|(_, body)| RECORD_HEADER_BYTES + body.len());
+                if let Some(length) = whole {
+                    self.records.push(Location { at: start + place, bytes: length as u32 });
+                    self.body.extend_from_slice(&bytes[place..][..length]);
+                }
+                place += whole.unwrap_or(1);
+            }
+        }
+        Ok(())
+    }
+
     pub fn next(&mut self, segment_bytes: u32) -> Result<Found> {
         // The writer moves on to a new segment at this same point, so a missing end or a missing segment shows.
         if self.at.offset() >= segment_bytes.into() && self.batch_at(self.at)?.is_none() {
@@ -78,13 +114,16 @@ impl<'a> Scan<'a> {
         }
         let from = self.at;
         if let Some(seal) = self.batch_at(if from.offset() == 0 { from + SEGMENT_HEADER_BYTES } else { from })? {
-            self.at = seal.end();
+            (self.at, self.is_after_damage) = (seal.end(), false);
             return Ok(Found::Batch(seal));
         }
         let (later_batch, last_written) = self.search(from)?;
+        // What follows damage with no batch between is part of it.
+        let last_written = last_written.filter(|_| !self.is_after_damage);
         // One batch is written at a time, so a later one proves that this one was once durable.
-        if let Some(to) = later_batch.or((from < self.high_water).then_some(self.high_water)) {
-            self.at = to;
+        let in_later_segment = last_written.filter(|to| to.segment() > from.segment());
+        if let Some(to) = later_batch.or((from < self.high_water).then_some(self.high_water).max(in_later_segment)) {
+            (self.at, self.is_after_damage) = (to, true);
             return Ok(Found::Damage { from, to });
         }
         Ok(last_written.map_or(Found::End, |to| Found::Torn { from, to }))

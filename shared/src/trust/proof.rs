@@ -62,6 +62,11 @@ pub fn verify(document: &Object<'_>) -> Result<Option<PublicKey>> {
     Ok(Some(key))
 }
 
+/// The key that the proof names, unchecked.
+pub fn claimed_key(document: &Object<'_>) -> Option<PublicKey> {
+    did_key(&document.get("proof")?.object()?.get("verificationMethod")?.string()?)
+}
+
 fn signed_bytes(document: &Object<'_>, options: &Object<'_>) -> Vec<u8> {
     let hash = |object: &Object<'_>, without| {
         Hash::of(&[object.clone().without(&[without]).to_canonical().as_str().as_bytes()]).0

@@ -43,6 +43,7 @@ impl<C: Core, Output> Machine<C, Output> {
                 Setup {
                     identity: self.identity.clone(),
                     node: self.node,
+                    home: String::new(),
                     manager,
                     pins: Vec::new(),
                     revocations: Vec::new(),

@@ -226,9 +226,9 @@ impl World {
                 }
                 ManagerOutput::Link(place, id, messages, gossip) => {
                     let mut encoded = Vec::new();
-                    messages
-                        .into_iter()
-                        .for_each(|message| down_to_wire(message, &*self.manager.disk, &mut encoded).unwrap());
+                    messages.into_iter().for_each(|message| {
+                        down_to_wire(message, |plan| plan.read(&*self.manager.disk).unwrap(), &mut encoded)
+                    });
                     if let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) {
                         link.down.extend(encoded);
                         link.gossip_down.extend(gossip.into_iter().map(Into::into));

@@ -73,7 +73,7 @@ async fn all<T: Debug>(stream: Result<Response<Streaming<T>>, Status>) -> String
 /// `late` are the hashes of the hidden entries, and `probe` is a manifest that the node retains.
 async fn observe(
     call: &str,
-    client: &Client,
+    (node, client): (&Node, &Client),
     case: &str,
     probes: &[Position],
     late: &[String],
@@ -139,6 +139,7 @@ async fn observe(
         }
         // The streams that stay open are held open across the hidden notes instead.
         "Ledger/WatchCases" => {}
+        "Ledger/CreateSignIn" => seen.extend(crate::page::pages_seen_by(node, client, case).await),
         "CaseManager/Read" => {
             for ledger_position in positions() {
                 seen.push(
@@ -171,7 +172,12 @@ async fn observe(
             };
             seen.push(shown(peers.map(|peers| direct(peers.into_inner()).collect::<Vec<_>>())));
         }
-        "CaseManager/AddActor" | "CaseManager/ListActors" | "CaseManager/GetManagerStatus" => {
+        "CaseManager/AddActor"
+        | "CaseManager/ListActors"
+        | "CaseManager/GetManagerStatus"
+        | "CaseManager/GetRecovery"
+        | "CaseManager/AcceptUnsigned"
+        | "CaseManager/ReleaseRecovery" => {
             seen.push(shown(crate::reflection::call_blindly(client, call).await));
             assert!(seen[0].starts_with("PermissionDenied"), "{call} is the operator's");
         }
@@ -297,7 +303,7 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
                 for call in calls(node).await {
                     seen.insert(
                         (place, service, call.clone()),
-                        observe(&call, &client, &case, &probes, &late, caller.org.identity().manifest()).await,
+                        observe(&call, (node, &client), &case, &probes, &late, caller.org.identity().manifest()).await,
                     );
                 }
             }

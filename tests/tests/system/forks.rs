@@ -86,7 +86,8 @@ async fn a_manager_that_signs_two_histories_is_caught_and_no_signed_entry_is_giv
             let file = replica.data.with_extension("jsonl");
             let text = fs::read_to_string(&file).unwrap();
             fs::write(&file, text.trim_end().rsplit_once('\n').unwrap().0).unwrap();
-            assert!(fail(command(program("caseledger")).arg("verify").arg(file)).1.contains("does not show a fork"));
+            let (_, said) = fail(command(program("caseledger")).arg("verify").arg(file));
+assert!(said.contains("does not show a fork"), "{said}");
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod access;
 mod cases;
+mod command;
 mod compose;
 mod confidentiality;
 mod convergence;
@@ -16,6 +17,8 @@ mod input;
 mod keys;
 mod ledger;
 mod manual;
+mod metrics;
+mod page;
 mod receiving;
 mod reflection;
 mod scenarios;

@@ -188,6 +188,7 @@ async fn after_a_restart_no_act_goes_out_until_the_manager_has_answered_a_read()
         case_id: bench.chain.case.clone(),
         standing: pb::Standing::Lag.into(),
         ledger_position: Some(bench.chain.tail().into()),
+        paused: false,
     };
     bench.relay.announce([Down::ReadAnswer(answer)]);
     eventually("the act is admitted", async || bench.direct.tail(&bench.chain.case).await.index == 6).await;

@@ -1,0 +1,73 @@
+//! `caseledger check`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use caseledger_shared::{serve::PAGE_BYTES, store::Folder};
+
+use crate::output::{progress, say};
+
+/// Verify a stopped node's data folder: every checksum, hash and link, and each case's rules. It changes nothing
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  caseledger check --data /var/lib/caseledger")]
+pub struct Args {
+    /// The node's data folder
+    #[arg(long, env = "CASELEDGER_DATA", value_name = "DIR")]
+    data: PathBuf,
+}
+
+pub fn run(Args { data }: Args) -> Result<()> {
+    ensure!(data.join("log").is_dir(), "{} is not a node's data folder: it has no log/", data.display());
+    let (folder, scratch) = (Folder::lock(&data)?, tempfile::tempdir()?);
+    let bar = progress(folder.log_bytes()?, "{bytes}/{total_bytes} read");
+    let reading = bar.clone();
+    let mut store = folder.inspect(scratch.path(), move |bytes| reading.inc(bytes))?;
+    bar.finish_and_clear();
+    let (findings, cases, mut faults) = (store.take_findings(), store.case_ids()?, 0);
+    if !findings.torn.is_empty() {
+        say!("The last batch is torn. The node will set its {} bytes aside when it starts.", findings.torn.len())?;
+    }
+    for (from, to) in findings.damage {
+        let is_known = store.get::<u64>(&format!("damage/{:016x}", from.0))?.is_some();
+        faults += usize::from(!is_known);
+        say!(
+            "The log is damaged from {from} to {to}{}.",
+            if is_known { ", which the node has dealt with" } else { "" }
+        )?;
+    }
+    let tails = cases
+        .iter()
+        .filter_map(|id| store.case(*id).transpose().map(|case| case.map(|case| (*id, case.tail))))
+        .collect::<Result<Vec<_>, _>>()?;
+    let total: u64 = tails.iter().map(|(_, tail)| (i64::from(tail.index) + 1).unsigned_abs()).sum();
+    let bar = progress(total, "{pos}/{len} entries");
+    for (id, tail) in tails {
+        let mut check = || {
+            let (missing, mut reached) =
+                store.case(id)?.map(|case| (case.highest_missing(), case.state.seed.genesis())).unwrap_or((None, tail));
+            missing.map_or(Ok(()), |(first, last)| Err(anyhow::anyhow!("entries {first} to {last} are missing")))?;
+            while reached != tail {
+                for entry in store.plan(id, reached.index, tail.index, PAGE_BYTES)?.read(&**store.disk())? {
+                    ensure!(
+                        entry.predecessor() == std::mem::replace(&mut reached, entry.position()),
+                        "entry {} breaks the chain",
+                        entry.index
+                    );
+                    bar.inc(1);
+                }
+            }
+            Ok(())
+        };
+        if let Err(fault) = check() {
+            faults += 1;
+            bar.suspend(|| say!("{id}: {fault:#}."))?;
+        }
+    }
+    bar.finish_and_clear();
+    ensure!(
+        faults == 0,
+        "{} has {faults} faults; start the node, and it takes what is missing back from its peers",
+        data.display()
+    );
+    Ok(say!("{} cases with {total} entries verify.", cases.len())?)
+}

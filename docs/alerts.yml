@@ -1,0 +1,50 @@
+# Example Prometheus rules. docs/operations.md lists the metrics.
+groups:
+  - name: caseledger
+    rules:
+      - alert: ReplicaForked
+        expr: caseledger_forked_cases > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "The manager has signed two histories of a case. See `caseledger node status`."
+      - alert: ReplicaStuck
+        expr: caseledger_stuck_cases > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A case's next entry breaks its rules. See `caseledger node status`."
+      - alert: ReplicaLagging
+        expr: caseledger_lag_entries > 1000
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A replica is far behind. The manager's page shows which."
+      - alert: ReplicaUnlinked
+        expr: caseledger_links == 0 and caseledger_held_bytes >= 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A replica has no link to its manager."
+      - alert: DiskFailed
+        expr: caseledger_disk_failed == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "The node's disk takes no writes."
+      - alert: LogDamaged
+        expr: caseledger_damaged_cases > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Entries are damaged or lost, and no peer has given them back."
+      - alert: ManagerRecovering
+        expr: caseledger_recovering == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "The manager waits for its operator. See `caseledger recovery status`."

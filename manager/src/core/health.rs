@@ -1,0 +1,43 @@
+//! How the manager is doing, for its metrics and its operator's page.
+
+use caseledger_shared::{
+    core::{Health, Measure},
+    refusal::Result,
+};
+
+use super::{Counters, Manager};
+
+impl Manager {
+    pub(super) fn own_measures(&mut self) -> Vec<Measure> {
+        let Counters { rejects, replays, reseeds, faults } = self.counters;
+        let lag = self.link_lags().unwrap_or_default().into_iter().map(|(.., lag)| lag).max().unwrap_or(0);
+        vec![
+            Measure("rejects_total", "Rejects sent or received.", rejects),
+            Measure("replays_total", "Times that entries or a seed were pushed again.", replays),
+            Measure("reseeds_total", "Re-seeds sent.", reseeds),
+            Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
+            Measure("links", "Links that are up.", self.link_count() as u64),
+            Measure("lag_entries", "Entries that the slowest linked replica has not acknowledged.", lag),
+            Measure("recovering", "1 while the manager is in recovery.", self.recovery.reason.is_some().into()),
+        ]
+    }
+
+    pub(super) fn own_health(&mut self) -> Result<Health> {
+        let (Counters { rejects, replays, reseeds, faults }, mut lags) = (self.counters, self.link_lags()?);
+        lags.sort_by_key(|(.., lag)| std::cmp::Reverse(*lag));
+        let recovery =
+            self.recovery.reason.as_ref().map(|reason| format!("In recovery, since {reason}. ")).unwrap_or_default();
+        Ok(Health {
+            summary: format!(
+                "{recovery}{} replicas are linked. Since the start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.",
+                lags.len()
+            ),
+            header: &["Replica of", "Node", "Lag in entries"],
+            rows: lags
+                .into_iter()
+                .take(Health::ROWS_MAX)
+                .map(|(actor, node, lag)| vec![actor.to_string(), node.to_string(), lag.to_string()])
+                .collect(),
+        })
+    }
+}

@@ -1,0 +1,304 @@
+//! A manager that has lost part of its log: restored from a backup, wiped, or damaged.
+//!
+//! It must not act on stale state, which could end an embargo that was since extended, or serve someone since removed.
+//! So in recovery it writes no new entry, serves no participant and re-seeds nobody. It takes back what it has signed
+//! by itself, and an unsigned rest on its operator's word.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use caseledger_shared::{
+    case::{Act, Deed},
+    chain::{ActorId, CaseId, Entry, NodeId, Now, Position},
+    core::{Core, LinkId},
+    protocol::{Fetch, ToReplica},
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+    store::{Mended, RetryKey},
+};
+
+use super::{Manager, duties::REPORTS_WAIT};
+
+const RECOVERY: &str = "recovery";
+/// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
+const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
+/// Bounds what replicas can make a manager remember with cases that it does not have.
+const CLAIMS_MAX: usize = 1_000_000;
+/// A last batch that was cut off as torn may have been whole once, and so have reached a replica.
+const TORN_WAIT: Duration = REPORTS_WAIT;
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// Why the manager is in recovery, if it is.
+    pub reason: Option<String>,
+    /// What each node has stated since, where the ledger may not hold it.
+    claims: BTreeMap<(CaseId, ActorId, NodeId), Position>,
+    /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
+    known: BTreeMap<(CaseId, ActorId), i32>,
+    /// Positions that were taken back and did not fit.
+    tried: BTreeSet<Position>,
+    /// Cases that are whole again, and may be owed entries of the manager's.
+    completed: BTreeSet<CaseId>,
+    pub torn: Vec<u8>,
+}
+
+/// A node's claim to entries that the manager lacks and has not signed.
+#[derive(Clone, Debug)]
+pub struct UnsignedRest {
+    pub case: CaseId,
+    pub actor: ActorId,
+    pub node: NodeId,
+    pub claimed: Position,
+    pub held: Option<Position>,
+}
+
+pub struct Progress {
+    pub reason: Option<String>,
+    /// Every node that the log knows of or that has a link, with whether it has stated all its cases.
+    pub nodes: BTreeMap<(ActorId, NodeId), bool>,
+    /// The cases whose entries are still to come back.
+    pub incomplete: Vec<CaseId>,
+    pub unsigned: Vec<UnsignedRest>,
+}
+
+fn paused() -> Refusal {
+    refusal!(Recovering, "the manager is taking lost entries back from the replicas; try again later")
+}
+
+/// What a retry of the entry's act would look for.
+fn retry_key(entry: &Entry) -> Option<RetryKey> {
+    let act = Act::of_stored(entry).ok()?;
+    let creator = || entry.payload.json().object()?.get("attributedTo")?.string()?.parse().ok();
+    let sender = if matches!(act.deed, Deed::CreateCase { .. }) { creator()? } else { act.actor };
+    (!entry.case.reserves(&act.id)).then(|| RetryKey::new(&sender, &act.id))
+}
+
+impl Manager {
+    pub(super) fn load_recovery(&mut self) -> Result<()> {
+        self.recovery.reason = self.base.store.get(RECOVERY)?;
+        self.base.set_muted(self.recovery.reason.is_some());
+        self.recovery.torn = self.base.take_torn();
+        match (self.base.doubt(), &self.recovery.reason) {
+            (Some(doubt), None) => self.enter_recovery(doubt),
+            (_, Some(reason)) => tracing::warn!("still in recovery, since {reason}; see `caseledger recovery status`"),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    pub fn enter_recovery(&mut self, reason: &str) {
+        if self.recovery.reason.is_none() {
+            tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`");
+            self.base.store.put(RECOVERY.into(), &reason);
+            self.recovery.reason = Some(reason.into());
+            self.base.set_muted(true);
+            self.links.close_all();
+        }
+    }
+
+    pub(super) fn check_not_recovering(&self) -> Result<()> {
+        require!(
+            self.recovery.reason.is_none(),
+            Recovering,
+            "the manager is in recovery until its operator releases it; try again later"
+        );
+        Ok(())
+    }
+
+    /// Whether nothing may be written to the case, or said about it, for now.
+    pub(super) fn is_paused(&mut self, case: CaseId) -> Result<bool> {
+        Ok(self.recovery.reason.is_some() || self.base.store.case(case)?.is_some_and(|case| case.incomplete.is_some()))
+    }
+
+    pub(super) fn check_may_write(&mut self, case: CaseId, sender: &ActorId, now: Now) -> Result<()> {
+        self.check_not_recovering()?;
+        let is_torn = now.uptime < self.started + TORN_WAIT
+            && memchr::memmem::find(&self.recovery.torn, case.0.as_bytes()).is_some();
+        if self.is_paused(case)? || is_torn && !self.all_nodes_have_reported(case)? {
+            let is_known = self.base.store.case(case)?.is_some_and(|case| case.state.participant(sender).is_some());
+            return Err(if is_known { paused() } else { caseledger_shared::case::not_found(case) });
+        }
+        Ok(())
+    }
+
+    /// Takes note of a node's position, for what it may have to give back.
+    pub(super) fn note_claim(&mut self, link: LinkId, actor: &ActorId, case: CaseId, position: Position) -> Result<()> {
+        let tail = self.base.store.case(case)?.map(|case| case.tail);
+        // The torn bytes are the manager's own, so a hash among them vouches as a signature would.
+        if tail.is_none_or(|tail| tail.index < position.index)
+            && memchr::memmem::find(&self.recovery.torn, &position.hash.0).is_some()
+        {
+            self.take_back(case, position, actor, false)?;
+        }
+        if self.base.store.case(case)?.is_some_and(|case| case.highest_missing().is_some())
+            && self.base.store.holds(case, position).unwrap_or(false)
+        {
+            self.note_known(case, actor, position.index);
+        }
+        if self.recovery.reason.is_some() && self.recovery.claims.len() < CLAIMS_MAX {
+            self.recovery.claims.insert((case, actor.clone(), self.links.node_of(link)?), position);
+        }
+        Ok(())
+    }
+
+    fn note_known(&mut self, case: CaseId, actor: &ActorId, index: i32) {
+        self.recovery
+            .known
+            .entry((case, actor.clone()))
+            .and_modify(|known| *known = index.max(*known))
+            .or_insert(index);
+    }
+
+    fn take_back(&mut self, case: CaseId, position: Position, holder: &ActorId, is_unvouched: bool) -> Result<()> {
+        self.note_known(case, holder, position.index);
+        if self.base.store.case(case)?.is_none_or(|case| case.tail.index < position.index)
+            && self.recovery.tried.insert(position)
+        {
+            self.base.store.extend(case, position, is_unvouched)?;
+        }
+        Ok(())
+    }
+
+    /// Acts on the manager's own validations of what it no longer holds.
+    pub(super) fn follow_up_losses(&mut self, now: Now) -> Result<()> {
+        for (holder, vote) in self.base.take_lost() {
+            let (case, position) = (vote.case_id, vote.ledger_position);
+            match self.base.store.case(case)?.map(|case| (case.tail, case.incomplete.is_some())) {
+                None => self.enter_recovery("a replica has shown its signature on a case that its log lacks"),
+                Some((tail, false)) if self.log_allowance.take(now.uptime) => match tail.index < position.index {
+                    true => {
+                        tracing::warn!(%case, "it has signed entry {} and holds up to {}; the case is paused", position.index, tail.index)
+                    }
+                    false => {
+                        tracing::error!(%case, "FORK: it has signed {position}, and has since written another entry there")
+                    }
+                },
+                Some(_) => {}
+            }
+            self.take_back(case, position, &holder, false)?;
+        }
+        Ok(())
+    }
+
+    /// Asks for the next missing entries of each case, from the nodes that have shown that they know them.
+    pub(super) fn fetch_missing(&mut self, now: Now) -> Result<()> {
+        if now.uptime >= self.started + TORN_WAIT {
+            self.recovery.torn = Vec::new();
+        }
+        for fetch in self.base.fetches_due(now)? {
+            let Some(case) = self.base.store.case(fetch.case)? else { continue };
+            let is_holder = |actor: &ActorId| {
+                self.recovery.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
+                    || self.recovery.reason.is_none()
+                        && case.horizon(actor).is_some_and(|horizon| horizon.index >= fetch.highest)
+            };
+            self.links.send_to_each(is_holder, || ToReplica::Fetch(fetch));
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_fetch(&mut self, link: LinkId, actor: &ActorId, fetch: Fetch) -> Result<()> {
+        if !self.is_paused(fetch.case)?
+            && self.base.store.visible(fetch.case, actor).is_ok_and(|(_, horizon)| fetch.highest <= horizon.index)
+        {
+            for plan in self.base.store.plan_downwards(fetch.case, fetch.highest, fetch.count, Fetch::BYTES_MAX)? {
+                self.links.send(link, ToReplica::Announce(plan))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_offer(&mut self, entry: &Entry, now: Now) -> Result<()> {
+        let Mended::Completed(manifests) = self.base.store.mend(entry, retry_key(entry))? else {
+            self.links.case_moved(entry.case);
+            return Ok(());
+        };
+        tracing::info!(case = %entry.case, "the case is whole again");
+        // Its ledger may know of enrolments, rotations and revocations that the wallet has lost.
+        for manifest in manifests {
+            if let Err(refusal) = self.enrol(&manifest, None, now) {
+                tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
+            }
+        }
+        self.recovery.completed.insert(entry.case);
+        if self.recovery.reason.is_none() {
+            self.resume(now)?;
+        }
+        Ok(())
+    }
+
+    /// Does what was put off, and has every replica state its position afresh.
+    fn resume(&mut self, now: Now) -> Result<()> {
+        self.expiries = self.base.store.expiries()?.into_iter().collect();
+        let revoked: BTreeSet<_> = self
+            .base
+            .wallet()
+            .retained()
+            .filter(|manifest| manifest.is_revocation())
+            .map(|manifest| manifest.actor.clone())
+            .collect();
+        let to_mend: BTreeSet<_> = self.base.store.cases_to_mend().collect();
+        self.recovery.known.retain(|(case, _), _| to_mend.contains(case));
+        for case in std::mem::take(&mut self.recovery.completed) {
+            for actor in &revoked {
+                self.update_key(case, actor, now)?;
+            }
+            self.do_duties(case, now)?;
+        }
+        self.links.close_all();
+        self.follow_up_keys(now)
+    }
+
+    pub fn recovery_progress(&mut self) -> Result<Progress> {
+        let mut nodes: BTreeMap<_, _> = self.known_nodes()?.into_iter().map(|node| (node, false)).collect();
+        nodes.extend(self.links.greetings());
+        let mut unsigned = Vec::new();
+        for ((case, actor, node), claimed) in &self.recovery.claims {
+            let held = self.base.store.case(*case)?.map(|case| case.tail);
+            if held.map_or(-1, |held| held.index) < claimed.index && !self.recovery.tried.contains(claimed) {
+                unsigned.push(UnsignedRest { case: *case, actor: actor.clone(), node: *node, claimed: *claimed, held });
+            }
+        }
+        Ok(Progress {
+            reason: self.recovery.reason.clone(),
+            nodes,
+            incomplete: self.base.store.cases_to_mend().collect(),
+            unsigned,
+        })
+    }
+
+    /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included.
+    pub fn accept_unsigned(&mut self, only: Option<CaseId>) -> Result<()> {
+        let mut rests = self.recovery_progress()?.unsigned;
+        rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
+        for rest in rests.into_iter().filter(|rest| only.is_none_or(|case| case == rest.case)) {
+            if i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index))
+                <= UNSIGNED_ENTRIES_MAX
+            {
+                self.take_back(rest.case, rest.claimed, &rest.actor, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, discard_unsigned: bool, now: Now) -> Result<()> {
+        let progress = self.recovery_progress()?;
+        require!(progress.reason.is_some(), WrongState, "the manager is not in recovery");
+        require!(
+            discard_unsigned || progress.unsigned.is_empty(),
+            WrongState,
+            "replicas hold entries that the manager lacks and has not signed; take them with `caseledger recovery accept`, \
+             or have the replicas set them aside with --discard-unsigned"
+        );
+        self.base.store.forget(RECOVERY.into());
+        (self.recovery.reason, self.recovery.claims) = Default::default();
+        self.base.set_muted(false);
+        tracing::info!("released from recovery");
+        // A restart during the recovery has forgotten which cases came back.
+        self.recovery.completed.extend(self.base.store.case_ids()?);
+        self.resume(now)
+    }
+}

@@ -1,0 +1,24 @@
+// @ts-check
+"use strict";
+
+/**
+ * Keeps a case's page current. The node holds each request until the awaited entry exists, or a few seconds pass.
+ * An answer that awaits nothing, as after the sign-in has ended, replaces the page for the last time.
+ * @returns {Promise<void>}
+ */
+async function follow() {
+  for (let main; (main = document.querySelector("main"))?.dataset.await; ) {
+    try {
+      const answer = await fetch(`?await=${main.dataset.await}`);
+      if (answer.status >= 500) throw new Error(answer.statusText);
+      const next = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
+      if (!next) throw new Error("not a page");
+      if (!next.isEqualNode(main)) main.replaceWith(next);
+      await new Promise((resume) => setTimeout(resume, 250));
+    } catch {
+      await new Promise((resume) => setTimeout(resume, 2000));
+    }
+  }
+}
+
+void follow();

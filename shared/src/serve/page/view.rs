@@ -1,0 +1,158 @@
+//! The pages' markup. The template escapes markup, and [`plain`] spells out whatever could reorder text.
+
+use caseledger_proto as pb;
+use maud::{DOCTYPE, Markup, html};
+
+use crate::{
+    case::Summary,
+    chain::{ActorId, Time},
+    core::Health,
+    refusal::plain,
+    serve::process::time_left,
+};
+
+fn frame(title: &str, viewer: Option<&ActorId>, next_index: Option<i32>, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                // A browser's history is no place for the name of a case.
+                title { "caseledger" }
+                link rel="stylesheet" href="/page.css";
+                script src="/live.js" defer {}
+            }
+            body {
+                header { a href="./" { "caseledger" } @if let Some(viewer) = viewer { span.soft { (viewer) } } }
+                main data-await=[next_index] { h1 { (plain(title)) } (body) }
+            }
+        }
+    }
+}
+
+pub fn problem(message: &str) -> Markup {
+    frame("Nothing to show", None, None, html! { p { (plain(message)) } })
+}
+
+fn table(header: &[&str], rows: Markup) -> Markup {
+    html! { div.scroll { table { thead { tr { @for name in header { th { (name) } } } } tbody { (rows) } } } }
+}
+
+fn index(position: &Option<pb::LedgerPosition>) -> i32 {
+    position.as_ref().map_or(-1, pb::LedgerPosition::log_index)
+}
+
+fn to_the_second(time: &str) -> String {
+    time.get(..19).unwrap_or(time).replace('T', " ") + " UTC"
+}
+
+pub fn cases(viewer: &ActorId, page: &pb::ListCasesResponse, health: Option<&Health>) -> Markup {
+    let rows = html! {
+        @for case in &page.cases {
+            tr {
+                td { a href=(case.seed.as_ref().map_or("", |seed| seed.case_id.trim_start_matches("urn:uuid:"))) { (plain(&case.name)) } }
+                td { @if case.closed { "closed" } @else { "open" } }
+                td { (case.embargo_state) }
+                td { (case.owner) }
+                td { (index(&case.ledger_position)) }
+            }
+        }
+    };
+    let body = html! {
+        @if page.cases.is_empty() { p.soft { "You are in no case yet." } } @else { (table(&["Name", "State", "Embargo", "Owner", "Last entry"], rows)) }
+        @if !page.next_page_token.is_empty() { p { a href={ "?page=" (page.next_page_token) } { "Older cases" } } }
+        @if let Some(health) = health {
+            h2 { "This node" }
+            p { (plain(&health.summary)) }
+            @if !health.rows.is_empty() {
+                (table(health.header, html! { @for row in &health.rows { tr { @for cell in row { td { (plain(cell)) } } } } }))
+            }
+        }
+    };
+    frame("Cases", Some(viewer), None, body)
+}
+
+fn embargo(label: &str, embargo: &pb::Embargo, now: Time) -> Markup {
+    html! {
+        section.card {
+            span.soft { (label) }
+            strong { (embargo.end_time.parse().map(|end| time_left(now, end)).unwrap_or_default()) }
+            span { "until " (to_the_second(&embargo.end_time)) }
+            @if !embargo.terms.is_empty() { (text(&embargo.terms)) }
+        }
+    }
+}
+
+fn text(text: &str) -> Markup {
+    html! { div.text { @for line in text.lines() { (plain(line)) "\n" } } }
+}
+
+fn participant(each: &pb::Participant) -> Markup {
+    html! {
+        tr {
+            td { (each.actor) @if each.vouched_for_by_operator { " " span.tag.warn { "new key, on the operator's word" } } }
+            td { (each.roles.join(", ")) }
+            td {
+                @if each.revoked { span.tag.warn { "revoked" } }
+                @else if each.active { span.tag.good { "active" } }
+                @else if each.membership == "JOINED" { span.tag.warn { "has not agreed" } }
+                @else { span.tag { (each.membership.to_lowercase()) } }
+            }
+            td { (each.rm_state) }
+            td { (match each.vf_state.as_str() { "vf" => "unaware", "Vf" => "aware", "VF" => "ready", _ => "" }) }
+            td { (match each.d_state.as_str() { "d" => "no", "D" => "yes", _ => "" }) }
+            td { (each.consents.iter().map(|consent| consent.state.to_lowercase()).collect::<Vec<_>>().join(", ")) }
+        }
+    }
+}
+
+fn entry(case: &pb::Case, (number, time, summary): &(i32, Time, Summary)) -> Markup {
+    html! {
+        li value=(number) {
+            div { b { (plain(&summary.actor)) } " " (plain(&summary.did)) }
+            @if !summary.text.is_empty() { (text(&summary.text)) }
+            div.soft {
+                (to_the_second(&time.to_string())) " "
+                @match summary.knew {
+                    None => span.tag { "had seen no entry" },
+                    Some(knew) if knew == number - 1 => span.tag { "had seen all before" },
+                    Some(knew) if knew >= *number => span.tag.warn { "claims to have seen up to " (knew) },
+                    Some(knew) => span.tag.warn { "had seen up to " (knew) ", not the " (i64::from(*number) - 1 - i64::from(knew)) " after" },
+                }
+                @if summary.is_signed { span.tag.good { "signed by its sender" } } @else { span.tag { "the manager vouches" } }
+                @if *number <= index(&case.validated_position) { span.tag.good { "validated" } }
+                @else if *number <= index(&case.manager_signed_position) { span.tag { "manager-signed" } }
+                @else { span.tag.warn { "not yet co-signed" } }
+            }
+        }
+    }
+}
+
+pub fn case(viewer: &ActorId, case: &pb::Case, entries: &[(i32, Time, Summary)], now: Time) -> Markup {
+    let tail = index(&case.ledger_position);
+    let is_newest = entries.last().is_some_and(|(last, ..)| *last == tail);
+    let known = [('P', "public"), ('X', "exploit public"), ('A', "attacks seen")]
+        .into_iter()
+        .filter(|(letter, _)| case.pxa_state.contains(*letter));
+    let known = known.map(|(_, words)| words).collect::<Vec<_>>().join(", ");
+    let body = html! {
+        div.cards {
+            @if let Some(in_force) = &case.embargo { (embargo("Embargo", in_force, now)) }
+            @else { section.card { span.soft { "Embargo" } strong { @if case.embargo_state == "EXITED" { "ended" } @else { "none" } } } }
+            @for proposal in &case.proposals { (embargo(&format!("Proposed by {}", proposal.proposer), proposal, now)) }
+            section.card {
+                span.soft { "Case" }
+                strong { @if case.closed { "closed" } @else { "open" } ", " @if known.is_empty() { "not public" } @else { (known) } }
+                span { "owned by " (case.owner) }
+            }
+        }
+        h2 { "Participants" }
+        (table(&["Actor", "Roles", "Standing", "Report", "Fix", "Deployed", "Embargo"], html! { @for each in &case.participants { (participant(each)) } }))
+        h2 { "Timeline" }
+        @if !is_newest { p { a href="?" { "Newest entries" } } }
+        ol { @for each in entries.iter().rev() { (entry(case, each)) } }
+        @if let Some((first @ 1.., ..)) = entries.first() { p { a href={ "?through=" (first - 1) } { "Older entries" } } }
+    };
+    frame(&case.name, Some(viewer), is_newest.then(|| tail.saturating_add(1)), body)
+}

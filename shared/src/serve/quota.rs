@@ -1,0 +1,256 @@
+//! The tower layer that keeps one actor from taking a node's memory or time from the others.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Request, Response};
+use http_body::Frame;
+use parking_lot::Mutex;
+use prost::bytes::Bytes;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tonic::{Status, body::Body};
+use tower::Service;
+
+use super::{MESSAGE_BYTES_MAX, Node, limits::too_large, process::now};
+use crate::{
+    chain::ActorId,
+    core::{Allowance, Core},
+    refusal::Result,
+    require,
+    trust::Grant,
+};
+
+/// Calls and streams that are open at once. Each replica has two.
+const CALLS_MAX: usize = 512;
+/// Calls a second, with a second's worth as the burst.
+const CALL_RATE: u32 = 100_000;
+/// Of large messages that are still arriving, and of answers that have not left. Past either, the actor's streams wait.
+const ARRIVING_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
+const UNSENT_BYTES_MAX: usize = 32 << 20;
+/// Messages up to this size are bounded well enough by the number of calls. Calls with no token take no larger one.
+const SMALL_BYTES: usize = 32 << 10;
+
+struct Quota {
+    rate: Mutex<Allowance>,
+    calls: Arc<Semaphore>,
+    arriving: Arc<Semaphore>,
+    unsent: AtomicUsize,
+    sent: Notify,
+}
+
+impl Quota {
+    fn new() -> Self {
+        Self {
+            rate: Mutex::new(Allowance::new(CALL_RATE, Duration::from_secs(1) / CALL_RATE)),
+            calls: Arc::new(Semaphore::new(CALLS_MAX)),
+            arriving: Arc::new(Semaphore::new(ARRIVING_BYTES_MAX)),
+            unsent: AtomicUsize::new(0),
+            sent: Notify::new(),
+        }
+    }
+
+    fn is_backed_up(&self) -> bool {
+        self.unsent.load(Ordering::Relaxed) > UNSENT_BYTES_MAX
+    }
+
+    fn admit(&self) -> Result<OwnedSemaphorePermit> {
+        require!(
+            self.rate.lock().take(now().uptime),
+            RateLimited,
+            "this actor is over the limit of {CALL_RATE} calls a second"
+        );
+        require!(
+            !self.is_backed_up(),
+            RateLimited,
+            "this actor has left over 32 MiB of answers unread; read or close its streams"
+        );
+        let call = self.calls.clone().try_acquire_owned();
+        call.map_err(|_| {
+            crate::refusal!(RateLimited, "this actor has reached the limit of {CALLS_MAX} open calls and streams")
+        })
+    }
+}
+
+/// Each actor's, and with no actor that of all calls with no token.
+#[derive(Default)]
+pub(super) struct Quotas(Mutex<HashMap<Option<ActorId>, Arc<Quota>>>);
+
+pub(super) struct Limited<C, S> {
+    pub node: Arc<Node<C>>,
+    pub quotas: Arc<Quotas>,
+    pub inner: S,
+}
+
+impl<C, S: Clone> Clone for Limited<C, S> {
+    fn clone(&self) -> Self {
+        Self { node: self.node.clone(), quotas: self.quotas.clone(), inner: self.inner.clone() }
+    }
+}
+
+impl<C: Core, S> Service<Request<Body>> for Limited<C, S>
+where
+    S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static, Error: Send + 'static>,
+{
+    type Response = Response<Body>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let actor = request.extensions().get::<Grant>().map(|grant| grant.actor.clone());
+        let message_bytes_max = if actor.is_some() { MESSAGE_BYTES_MAX } else { SMALL_BYTES };
+        // Whatever others do, a health check is answered.
+        let quota = match request.uri().path() {
+            "/grpc.health.v1.Health/Check" => Arc::new(Quota::new()),
+            _ => self.quotas.0.lock().entry(actor).or_insert_with(|| Arc::new(Quota::new())).clone(),
+        };
+        let call = match quota.admit() {
+            Ok(call) => call,
+            Err(refusal) => return std::future::ready(Ok(Status::from(refusal).into_http())).boxed(),
+        };
+        let (node, own) = (self.node.clone(), quota.clone());
+        let arriving = |body| {
+            Body::new(Arriving {
+                body,
+                node,
+                quota: own,
+                message_bytes_max,
+                prefix: Vec::new(),
+                left: 0,
+                turn: None,
+                room: None,
+            })
+        };
+        let answer = self.inner.call(request.map(arriving));
+        async move { Ok(answer.await?.map(|body| Body::new(Leaving { body, quota, turn: None, _call: call }))) }.boxed()
+    }
+}
+
+type Next = Poll<Option<Result<Frame<Bytes>, Status>>>;
+
+/// A request, whose large messages are taken in only as the actor's quota and the disk allow.
+struct Arriving<C> {
+    body: Body,
+    node: Arc<Node<C>>,
+    quota: Arc<Quota>,
+    message_bytes_max: usize,
+    /// What has come of the next message's five-byte prefix, and what is left of the present message.
+    prefix: Vec<u8>,
+    left: usize,
+    turn: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
+    room: Option<OwnedSemaphorePermit>,
+}
+
+impl<C: Core> Arriving<C> {
+    fn follow(&mut self, mut data: &[u8]) -> Result<()> {
+        loop {
+            let of_message = self.left.min(data.len());
+            (self.left, data) = (self.left - of_message, &data[of_message..]);
+            if self.left == 0 {
+                (self.room, self.turn) = (None, None);
+            }
+            let Some(part) = data.split_off(..data.len().min(5 - self.prefix.len())).filter(|part| !part.is_empty())
+            else {
+                return Ok(());
+            };
+            self.prefix.extend(part);
+            if let [_, a, b, c, d] = self.prefix[..] {
+                self.prefix.clear();
+                self.left = u32::from_be_bytes([a, b, c, d]) as usize;
+                if self.left > self.message_bytes_max {
+                    return Err(too_large(self.message_bytes_max));
+                }
+                if self.left > SMALL_BYTES {
+                    let (node, room) =
+                        (self.node.clone(), self.quota.arriving.clone().acquire_many_owned(self.left as u32));
+                    self.turn = Some(async move { node.room().then(|()| room).await.ok() }.boxed());
+                }
+            }
+        }
+    }
+}
+
+impl<C: Core> http_body::Body for Arriving<C> {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Next {
+        if let Some(turn) = &mut self.turn {
+            (self.room, self.turn) = (ready!(turn.poll_unpin(context)), None);
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
+            self.follow(data)?;
+        }
+        Poll::Ready(frame)
+    }
+}
+
+/// Bytes that count against their actor until the connection has let go of them.
+struct Unsent(Bytes, Arc<Quota>);
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        if self.1.unsent.fetch_sub(self.0.len(), Ordering::Relaxed) > UNSENT_BYTES_MAX {
+            self.1.sent.notify_waiters();
+        }
+    }
+}
+
+/// A response, which makes nothing more while too much of its actor's is unread.
+struct Leaving {
+    body: Body,
+    quota: Arc<Quota>,
+    turn: Option<BoxFuture<'static, ()>>,
+    _call: OwnedSemaphorePermit,
+}
+
+impl http_body::Body for Leaving {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Next {
+        while self.turn.is_some() || self.quota.is_backed_up() {
+            let quota = self.quota.clone();
+            let wait = async move {
+                let sent = quota.sent.notified();
+                if quota.is_backed_up() {
+                    sent.await;
+                }
+            };
+            ready!(self.turn.get_or_insert_with(|| wait.boxed()).poll_unpin(context));
+            self.turn = None;
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        let count = |data: Bytes| {
+            if data.len() <= SMALL_BYTES {
+                return data;
+            }
+            self.quota.unsent.fetch_add(data.len(), Ordering::Relaxed);
+            Bytes::from_owner(Unsent(data, self.quota.clone()))
+        };
+        Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(count))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

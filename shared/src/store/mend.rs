@@ -1,0 +1,231 @@
+//! Entries that the log should hold and does not: damaged ones, and those that a restored manager has lost.
+//!
+//! They are taken back from the highest down, since each entry's successor says what its hash must be. So a copy from
+//! any peer can be trusted. Where they were never applied, the case's state stops short of them, and the case is
+//! *incomplete*: it shows nothing and takes nothing until all are back.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Case, Mark, RetryKey, Store,
+    log::Location,
+    record::{Record, StoredEntry},
+};
+use crate::{
+    case::{Act, CaseState, Deed, Semantic},
+    chain::{CaseId, Entry, Hash, Position, Seed, Time},
+    refusal,
+    refusal::{Refusal, Result},
+    require,
+    trust::Manifest,
+};
+
+pub(super) const MISSING: &str = "missing/";
+/// Stands where an entry's location is not known. Reading it fails as reading damage does.
+const NOWHERE: Location = Location { at: Mark(0), bytes: 0 };
+
+/// Where an incomplete case's state stops.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Incomplete {
+    pub applied: Position,
+    /// No signature of the manager's vouches for the later entries, so every proof in them is to be checked.
+    is_unvouched: bool,
+}
+
+/// What became of an entry that a peer offered.
+#[derive(Debug)]
+pub enum Mended {
+    /// It is not the next one that is missing.
+    No,
+    Yes,
+    /// It was the last of an incomplete case. These are the manifests in the entries that have now been applied.
+    Completed(Vec<Manifest>),
+}
+
+impl Case {
+    /// The highest run of missing entries: its first index and its last.
+    pub fn highest_missing(&self) -> Option<(i32, i32)> {
+        self.missing.last_key_value().map(|(last, first)| (*first, *last))
+    }
+
+    /// The last index up to which the entries after `after` can be read, as far as is known.
+    pub fn readable_after(&self, after: i32) -> i32 {
+        self.missing.range(after.saturating_add(1)..).next().map_or(i32::MAX, |(_, first)| first - 1)
+    }
+}
+
+impl Store {
+    /// The cases that lack entries.
+    pub fn cases_to_mend(&self) -> impl Iterator<Item = CaseId> {
+        self.to_mend.iter().copied()
+    }
+
+    /// Takes note of an entry that cannot be read, with those straight after it that cannot either.
+    pub(super) fn note_damage(&mut self, id: CaseId, index: i32, damage: &Refusal) -> Result<()> {
+        let case = self.existing(id)?;
+        let (readable, tail) = (case.readable_after(index - 1), case.tail.index);
+        if readable < index {
+            return Ok(());
+        }
+        let mut last = index;
+        while last < readable.min(tail) && self.read_entry(id, last + 1)?.is_err() {
+            last += 1;
+        }
+        tracing::error!("{damage}, with {} after it; a peer is asked for a copy", last - index);
+        self.existing(id)?.missing.insert(last, index);
+        self.to_mend.insert(id);
+        Ok(())
+    }
+
+    /// The hash that the chain gives the entry at `index`, whether or not that entry can be read.
+    pub(super) fn expected_hash(&mut self, id: CaseId, index: i32) -> Result<Hash> {
+        let case = self.existing(id)?;
+        let recent =
+            usize::try_from(i64::from(index) - case.first_recent()).ok().and_then(|place| case.recent.get(place)?.1);
+        match recent.or((index == case.tail.index).then_some(case.tail.hash)) {
+            Some(hash) => Ok(hash),
+            None => self.entry(id, index + 1).map(|successor| successor.previous),
+        }
+    }
+
+    /// Declares that the case reaches `position`, although the entries up to there are not here. It may be a case that
+    /// is not here at all.
+    pub fn extend(&mut self, case: CaseId, position: Position, is_unvouched: bool) -> Result<()> {
+        require!(
+            self.case(case)?.is_none_or(|case| case.tail.index < position.index),
+            WrongState,
+            "{case} reaches that far already"
+        );
+        let location = self.log.append(&Record::Extend { case, position, is_unvouched });
+        self.index_extension(case, position, is_unvouched, location.at)
+    }
+
+    pub(super) fn index_extension(
+        &mut self,
+        id: CaseId,
+        position: Position,
+        is_unvouched: bool,
+        at: Mark,
+    ) -> Result<()> {
+        if self.case(id)?.is_none() {
+            // Entry 0 will bring the true seed.
+            self.index_seed(Seed { case: id, published: Time(0), owner: "urn:unknown".parse()? }, at);
+        }
+        let case = self.existing(id)?;
+        if position.index <= case.tail.index {
+            return Ok(());
+        }
+        case.incomplete.get_or_insert(Incomplete { applied: case.tail, is_unvouched }).is_unvouched |= is_unvouched;
+        case.missing.insert(position.index, case.tail.index + 1);
+        if let Some((_, hash)) = case.recent.last_mut() {
+            *hash = Some(case.tail.hash);
+        }
+        case.recent.extend(
+            (case.tail.index + 1..position.index).map(|_| (NOWHERE, None)).chain([(NOWHERE, Some(position.hash))]),
+        );
+        case.tail = position;
+        self.note_change(id, at, true);
+        self.to_mend.insert(id);
+        self.list(vec![(format!("{MISSING}{id}"), super::facts::to_json(&id))]);
+        Ok(())
+    }
+
+    /// Stores a peer's copy of an entry, if it is the last of a missing run and has the hash that the chain gives it.
+    pub fn mend(&mut self, entry: &Entry, retry: Option<RetryKey>) -> Result<Mended> {
+        let is_missing = self.case(entry.case)?.is_some_and(|case| case.missing.contains_key(&entry.index));
+        if !is_missing || self.expected_hash(entry.case, entry.index).ok() != Some(entry.position().hash) {
+            return Ok(Mended::No);
+        }
+        let location = self.log.append(&Record::Mend(StoredEntry::new(entry, retry)));
+        self.index_mend(&StoredEntry::new(entry, retry), location)
+    }
+
+    pub(super) fn index_mend(&mut self, entry: &StoredEntry<'_>, location: Location) -> Result<Mended> {
+        let (id, index) = (entry.case, entry.position.index);
+        self.index_extension(id, entry.position, false, location.at)?;
+        let case = self.existing(id)?;
+        match usize::try_from(i64::from(index) - case.first_recent()) {
+            Ok(place) => case.recent[place] = (location, Some(entry.position.hash)),
+            Err(_) => _ = case.mended.insert(index, location),
+        }
+        if let Some((last, first)) =
+            case.missing.range(index..).next().map(|(last, first)| (*last, *first)).filter(|run| run.1 <= index)
+        {
+            case.missing.remove(&last);
+            case.missing
+                .extend([(index - 1, first), (last, index + 1)].into_iter().filter(|(last, first)| first <= last));
+        }
+        let is_whole = case.missing.is_empty();
+        self.retries.extend(entry.retry.map(|retry| (retry, (location.at, id, index))));
+        self.note_change(id, location.at, true);
+        if !is_whole {
+            return Ok(Mended::Yes);
+        }
+        let mended = self.complete(id, location.at);
+        if self.existing(id)?.missing.is_empty() {
+            self.to_mend.remove(&id);
+            self.list(vec![(format!("{MISSING}{id}"), Vec::new())]);
+        }
+        mended
+    }
+
+    /// Applies the entries that the state stopped short of. The chain ends before the first that does not fit.
+    fn complete(&mut self, id: CaseId, at: Mark) -> Result<Mended> {
+        let (mut manifests, tail) = (Vec::new(), self.existing(id)?.tail);
+        while let Some(incomplete) = self.existing(id)?.incomplete.filter(|incomplete| incomplete.applied != tail) {
+            // More damage shows here as a missing entry, and the work goes on from it once it is back.
+            let Ok(entry) = self.entry(id, incomplete.applied.index + 1) else { return Ok(Mended::Yes) };
+            match self.apply_late(&entry, incomplete) {
+                Ok(seated) => manifests.extend(seated),
+                Err(refusal) => {
+                    tracing::error!(case = %id, "entry {} came back and does not fit, so the chain ends before it: {refusal}", entry.index);
+                    let seed = self.existing(id)?.state.seed.clone();
+                    self.index_rewind(seed, incomplete.applied.index, at)?;
+                    return Ok(Mended::Completed(manifests));
+                }
+            }
+            let case = self.cases.applied(id)?;
+            (case.incomplete, case.received_at) =
+                (Some(Incomplete { applied: entry.position(), ..incomplete }), entry.received_at);
+        }
+        Ok(self.existing(id)?.incomplete.take().map_or(Mended::Yes, |_| Mended::Completed(manifests)))
+    }
+
+    fn apply_late(&mut self, entry: &Entry, Incomplete { applied, is_unvouched }: Incomplete) -> Result<Vec<Manifest>> {
+        let misfit = || refusal!(WrongState, "it does not follow the entry before");
+        if !is_unvouched && entry.index > 0 && !entry.semantic_type.parse().is_ok_and(Semantic::changes_state) {
+            return (entry.predecessor() == applied).then(Vec::new).ok_or_else(misfit);
+        }
+        let act = Act::of_entry(entry)?;
+        let applied = match &act.deed {
+            Deed::CreateCase { seed, .. } if entry.index == 0 && seed.case == entry.case => {
+                self.existing(entry.case)?.state = CaseState::new(seed.clone());
+                seed.genesis()
+            }
+            _ => applied,
+        };
+        (entry.predecessor() == applied).then_some(()).ok_or_else(misfit)?;
+        let stamp_is_held = self.holds_stamp(entry.case, &act)?;
+        self.apply(entry, &act, stamp_is_held)?;
+        Ok(act.deed.manifests().into_iter().cloned().collect())
+    }
+
+    /// The locations of up to `count` entries from `highest` down, as many as fit in `bytes_max` and at least one.
+    pub fn plan_downwards(
+        &mut self,
+        case: CaseId,
+        highest: i32,
+        count: u32,
+        bytes_max: usize,
+    ) -> Result<Vec<super::Plan>> {
+        let all = self.plan(case, highest.saturating_sub_unsigned(count.min(1024)).max(-1), highest, usize::MAX)?;
+        let (single, mut bytes) = (|(after, location)| super::Plan { case, after, locations: vec![location] }, 0);
+        let plans: Vec<_> = (all.after..).zip(all.locations).map(single).collect();
+        let fits = |plan: &super::Plan| {
+            let is_first = bytes == 0;
+            bytes += plan.bytes();
+            is_first || bytes <= bytes_max
+        };
+        Ok(plans.into_iter().rev().take_while(fits).collect())
+    }
+}

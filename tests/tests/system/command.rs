@@ -1,0 +1,126 @@
+//! `caseledger`, as a person types it.
+
+use std::{fs, process::Stdio};
+
+use caseledger_tests::*;
+use serde_json::{Value, json};
+
+use crate::page::HOSTILE;
+
+/// The same text as people's editors save it.
+fn variants(clean: &str) -> Vec<Vec<u8>> {
+    let utf16 = format!("\u{feff}{}", clean.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let spaced = format!("\n{}\n\n", clean.replace('\n', "  \n\n"));
+    let texts = [clean.into(), format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), spaced];
+    texts.map(String::into_bytes).into_iter().chain([utf16]).collect()
+}
+
+#[tokio::test]
+async fn files_give_the_same_result_however_they_were_saved() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let (guests, file) = ([cluster.enrol("one").await, cluster.enrol("two").await], cluster.root.path().join("saved"));
+    let run = |org: &Org, bytes: &[u8], words: &[&str]| {
+        fs::write(&file, bytes).unwrap();
+        succeed(org.cli(&cluster.manager, words).arg(&file))
+    };
+    let (activity, list) = (note("é, in a file"), format!("{}\n{}\n", guests[0].uri(), guests[1].uri()));
+    let manifests = variants(&fs::read_to_string(guests[0].manifest_path()).unwrap());
+    let enrolled = run(&cluster.operator, &manifests[0], &["actor", "add"]);
+    for ((saved, list), manifest) in variants(&format!("{activity:#}\n")).iter().zip(variants(&list)).zip(&manifests) {
+        let case = client.create("saved").await;
+        run(&vendor, saved, &["submit", &case]);
+        assert_eq!(
+            run(&vendor, &list, &["invite", &case, "--file"]),
+            "Invited https://one.example.\nInvited https://two.example.\n"
+        );
+        assert_eq!(Chain::of(&client, &case).await.activity(1)["object"], activity["object"]);
+        assert_eq!(run(&cluster.operator, manifest, &["actor", "add"]), enrolled);
+    }
+}
+
+#[tokio::test]
+async fn roles_and_states_work_in_any_letter_case() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let (guest, run) =
+        (cluster.enrol("guest").await, |words: &[&str]| succeed(&mut vendor.cli(&cluster.manager, words)));
+    let case = serde_json::from_str::<Value>(&run(&["case", "create", "Typed", "--role", "VENDOR", "--json"])).unwrap();
+    run(&["invite", "tYPED", &guest.uri(), "--role", "Coordinator"]);
+    run(&["status", "typed", "--report", "vAlId"]);
+    let seats = client.case(case["case"]["seed"]["caseId"].as_str().unwrap()).await.participants;
+    assert!(
+        seats[1].roles.contains(&"vendor".into()) && seats[1].rm_state == "VALID" && seats[2].roles == ["coordinator"],
+        "{seats:?}"
+    );
+}
+
+#[tokio::test]
+async fn hostile_text_stays_text_in_the_terminal_and_in_logs() {
+    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (guest, case) = (cluster.enrol("guest").await, client.create(HOSTILE).await);
+    client.act(&case, note(HOSTILE)).await;
+    client.act(&case, json!({"type": "Invite", "object": guest.uri(), "roles": ["vendor"], "content": HOSTILE})).await;
+    let is_text = |shown: &str| shown.contains("txet") && !shown.contains(['\u{1b}', '\r', '\u{202e}']);
+    for words in [
+        &["case", "list"][..],
+        &["case", "show", &case],
+        &["log", &case],
+        &["log", &case, "--json"],
+        &["case", "list", "--json"],
+    ] {
+        let shown = succeed(&mut vendor.cli(&cluster.manager, words));
+        assert!(is_text(&shown), "{shown:?}");
+    }
+    let listed = succeed(&mut guest.cli(&cluster.manager, &["invitation", "list"]));
+    assert!(is_text(&listed) && listed.lines().count() == 2, "{listed:?}");
+
+    cluster.manager.stop().await;
+    *cluster.manager.argv.iter_mut().find(|word| *word == "json").unwrap() = "text".into();
+    cluster.manager.spawn();
+    let client = cluster.manager.client(&vendor);
+    eventually("the manager is back", async || client.try_case(&case).await.is_ok()).await;
+    let mut peer = Peer::connect(&client, 0).await;
+    peer.send(caseledger_proto::replica_message::Kind::Fault(caseledger_proto::Fault {
+        case_id: case,
+        detail: HOSTILE.into(),
+    }));
+    peer.drain().await;
+    assert!(cluster.manager.log().lines().any(|line| line.contains("reports a fault") && is_text(line)));
+}
+
+#[tokio::test]
+async fn what_is_ambiguous_or_drastic_is_refused_with_the_cause_and_a_useful_exit_code() {
+    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (case, twin) = (client.create("twin").await, client.create("twin").await);
+    let refusal = |words: &[&str]| fail(&mut vendor.cli(&cluster.manager, words));
+    let (_, several) = refusal(&["case", "show", "twin"]);
+    assert!(several.contains(&case) && several.contains(&twin), "{several}");
+    succeed(&mut vendor.cli(&cluster.manager, &["embargo", "propose", &case[9..22], "90d"]));
+    succeed(&mut vendor.cli(&cluster.manager, &["embargo", "activate", &case]));
+    let refusals = [
+        (&["embargo", "propose", &case, "01/06/2099"][..], 2, "day and month"),
+        (&["embargo", "propose", &case, "2099-06-01T12:00"], 2, "no time zone"),
+        (&["embargo", "end", &case], 1, "--yes"),
+        (&["case", "remove", &case, "https://manager.example"], 1, "--yes"),
+        (&["case", "show", "no such"], 3, "case list"),
+        (&["actor", "list"], 4, "operator"),
+        (&["embargo", "propose", &case, "2001-01-01"], 6, ""),
+    ];
+    for (words, code, cause) in refusals {
+        let said = refusal(words);
+        assert!(said.0 == code && said.1.contains(cause), "{words:?}: {said:?}");
+    }
+    assert_eq!(client.case(&case).await.embargo_state, "ACTIVE");
+    cluster.manager.stop().await;
+    assert_eq!(fail(&mut vendor.cli(&cluster.manager, &["case", "list"])).0, 5);
+}
+
+#[tokio::test]
+async fn a_closed_pipe_is_no_error() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let case = Chain::with_notes(&client, 3).await.case;
+    for words in [["log", &case], ["export", &case], ["case", "list"], ["completions", "bash"]] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let output = vendor.cli(&cluster.manager, &words).stdout(Stdio::from(closed)).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{words:?}: {output:?}");
+    }
+}
