@@ -24,6 +24,8 @@ enum Suite {
     Contest,
     /// Signed acts, and what validations cost
     Signed,
+    /// The ledger in PostgreSQL, beside a bare hash-chained table
+    Postgres,
     /// Each interface, on small and large inputs
     Wide,
     /// Long cases, many cases, many participants and many links
@@ -34,11 +36,14 @@ enum Suite {
 #[command(name = "bench/run")]
 pub struct Args {
     /// What to run
-    #[arg(long, value_delimiter = ',', default_value = "contest,signed")]
+    #[arg(long, value_delimiter = ',', default_value = "contest,signed,postgres")]
     suite: Vec<Suite>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    /// Only these parts of the contest
+    #[arg(long, value_delimiter = ',', default_value = "batched,single,replicated")]
+    parts: Vec<contest::Part>,
     /// Leave the peers out
     #[arg(long)]
     no_peers: bool,
@@ -70,6 +75,7 @@ async fn main() -> Result<()> {
         match suite {
             Suite::Contest => contest::run(&args, &mut report).await?,
             Suite::Signed => wide::signed(&args, &mut report).await?,
+            Suite::Postgres => contest::on_postgres(&args, &mut report).await?,
             Suite::Wide => wide::run(&args, &mut report).await?,
             Suite::Scale => scale::run(&args, &mut report).await?,
         }

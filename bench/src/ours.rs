@@ -160,7 +160,7 @@ impl Ours {
 #[tonic::async_trait(?Send)]
 impl Log for Ours {
     fn shapes(&self) -> &'static [Shape] {
-        const { &[shape(4, 250, 1), shape(8, 250, 1), shape(8, 250, 2), shape(16, 125, 4)] }
+        const { &[shape(8, 250, 1), shape(8, 250, 2), shape(16, 125, 4), shape(32, 64, 2)] }
     }
 
     async fn writers(&self, shape: Shape) -> Result<Vec<Box<dyn Writer>>> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use caseledger_proto::submit_result::Outcome;
 use caseledger_shared::chain::Position;
-use caseledger_tests::{Client, succeed};
+use caseledger_tests::{Client, Node, succeed};
 use serde_json::json;
 
 use crate::{
@@ -208,6 +208,14 @@ async fn for_people(args: &Args, report: &mut Report) -> Result<()> {
         report.own(
             &format!("command_{name}"),
             typical(11, async |_| drop(succeed(&mut owner.cli(manager, words)))).await,
+            "ms",
+        );
+    }
+    let session = manager.sign_in(&Node::sign_in_link(&others.client()).await?).await;
+    for (name, path) in [("page_of_cases", ""), ("page_of_the_case", &case)] {
+        report.own(
+            name,
+            typical(11, async |_| assert!(manager.page(&session, path).await.status().is_success())).await,
             "ms",
         );
     }

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use caseledger_shared::trust::SecretKey;
-use caseledger_tests::{Cluster, Gossiper, command, program, succeed};
+use caseledger_tests::{Chain, Cluster, Gossiper, command, program, succeed};
 use serde_json::json;
 
 use crate::{
@@ -91,7 +91,26 @@ fn advisory() -> String {
     format!(r#"{{"type":"Document","content":{{"vulnerabilities":[{}]}}}}"#, entries.join(","))
 }
 
+/// Entries that come in reverse, with their seed last. The time should grow as their number does.
+async fn in_reverse(args: &Args, report: &mut Report) -> Result<()> {
+    for count in [1000, 4000] {
+        let (mut cluster, vendor, direct) = Cluster::with_vendor().await;
+        let chain = Chain::with_notes(&direct, args.scaled(count)).await;
+        cluster.manager.stop().await;
+        let replica = cluster.replica_via(&vendor, &cluster.manager.url).started().await;
+        let (client, began) = (replica.client(&vendor), Instant::now());
+        for entry in chain.entries.iter().rev() {
+            client.deliver(entry).await;
+        }
+        client.deliver_seed(&chain.seed).await;
+        report.own(&format!("deliver_{count}_in_reverse"), began.elapsed().as_secs_f64() * 1e3, "ms");
+        anyhow::ensure!(client.tail(&chain.case).await == chain.tail(), "the seed has not drained them");
+    }
+    Ok(())
+}
+
 pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
+    in_reverse(args, report).await?;
     let time = Duration::from_millis(args.scaled(700) as u64);
     let note = |content: String| Some(json!({"type": "Note", "content": content}).to_string());
     let inputs = [

@@ -1,9 +1,13 @@
 //! `caseledger check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use caseledger_shared::{serve::PAGE_BYTES, store::Folder};
+use caseledger_shared::{
+    core::damage_name,
+    serve::PAGE_BYTES,
+    store::{Folder, Store},
+};
 
 use crate::output::{progress, say};
 
@@ -17,18 +21,23 @@ pub struct Args {
 }
 
 pub fn run(Args { data }: Args) -> Result<()> {
+    verified(&data, tempfile::tempdir()?.path()).map(drop)
+}
+
+/// Returns the folder and its log, if all of it verifies. The index is built in `scratch`.
+pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
     ensure!(data.join("log").is_dir(), "{} is not a node's data folder: it has no log/", data.display());
-    let (folder, scratch) = (Folder::lock(&data)?, tempfile::tempdir()?);
+    let folder = Folder::lock(data)?;
     let bar = progress(folder.log_bytes()?, "{bytes}/{total_bytes} read");
     let reading = bar.clone();
-    let mut store = folder.inspect(scratch.path(), move |bytes| reading.inc(bytes))?;
+    let mut store = folder.inspect(scratch, move |bytes| reading.inc(bytes))?;
     bar.finish_and_clear();
     let (findings, cases, mut faults) = (store.take_findings(), store.case_ids()?, 0);
     if !findings.torn.is_empty() {
         say!("The last batch is torn. The node will set its {} bytes aside when it starts.", findings.torn.len())?;
     }
     for (from, to) in findings.damage {
-        let is_known = store.get::<u64>(&format!("damage/{:016x}", from.0))?.is_some();
+        let is_known = store.get::<u64>(&damage_name(from))?.is_some();
         faults += usize::from(!is_known);
         say!(
             "The log is damaged from {from} to {to}{}.",
@@ -47,7 +56,8 @@ pub fn run(Args { data }: Args) -> Result<()> {
                 store.case(id)?.map(|case| (case.highest_missing(), case.state.seed.genesis())).unwrap_or((None, tail));
             missing.map_or(Ok(()), |(first, last)| Err(anyhow::anyhow!("entries {first} to {last} are missing")))?;
             while reached != tail {
-                for entry in store.plan(id, reached.index, tail.index, PAGE_BYTES)?.read(&**store.disk())? {
+                for entry in store.plan(id, reached.index, tail.index, PAGE_BYTES)?.read(&**store.disk()) {
+                    let entry = entry?;
                     ensure!(
                         entry.predecessor() == std::mem::replace(&mut reached, entry.position()),
                         "entry {} breaks the chain",
@@ -69,5 +79,6 @@ pub fn run(Args { data }: Args) -> Result<()> {
         "{} has {faults} faults; start the node, and it takes what is missing back from its peers",
         data.display()
     );
-    Ok(say!("{} cases with {total} entries verify.", cases.len())?)
+    say!("{} cases with {total} entries verify.", cases.len())?;
+    Ok((folder, store))
 }

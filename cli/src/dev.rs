@@ -144,9 +144,10 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
         node: manager.node_args(&args.log),
         listen: manager.address,
         enrol: Vec::new(),
+        store: None,
         recover: false,
     };
-    nodes.spawn(case_manager::start(manager_args, stop.clone())?);
+    nodes.spawn(case_manager::start(manager_args, stop.clone()).await?);
     let operator = manager.client().await?;
     if operator.manager().get_recovery(pb::GetRecoveryRequest {}).await?.into_inner().recovering {
         eprintln!("caseledger: the manager is in recovery; see `caseledger recovery status --context dev-manager`");
@@ -167,7 +168,7 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
             pin: Vec::new(),
             link_ttl: Duration::from_secs(3600),
         };
-        nodes.spawn(case_replica::start(replica_args, stop.clone())?);
+        nodes.spawn(case_replica::start(replica_args, stop.clone()).await?);
     }
     let case = if args.demo { Some(demo::play(&replicas).await?) } else { None };
     say!("\ncaseledger is running, with its keys and data in {}. Ctrl-C stops it.\n", args.dir.display())?;

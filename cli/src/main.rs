@@ -15,6 +15,7 @@ mod identity;
 mod input;
 mod invitation;
 mod log;
+mod moving;
 mod node;
 mod open;
 mod output;
@@ -72,6 +73,7 @@ enum Command {
     Node(node::Command),
     Health(node::HealthArgs),
     Check(check::Args),
+    Move(moving::Args),
     #[command(subcommand)]
     Recovery(recovery::Command),
     #[command(subcommand)]
@@ -109,6 +111,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Node(command) => node::run(command).await,
         Command::Health(args) => node::health(args).await,
         Command::Check(args) => check::run(args),
+        Command::Move(args) => moving::run(args).await,
         Command::Recovery(command) => recovery::run(command).await,
         Command::Actor(command) => actor::run(command).await,
         Command::Identity(command) => identity::run(command).await,

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use caseledger_proto::{self as pb, case_manager_client::CaseManagerClient};
+use caseledger_proto::{self as pb, node::case_manager_client::CaseManagerClient};
 use caseledger_shared::{
     chain::ActorId,
     refusal,
@@ -26,6 +26,9 @@ use crate::dialler::{Dialler, Trusted};
 /// A link that has stood this long was healthy, and is dialled again at once.
 const HEALTHY_AFTER: Duration = Duration::from_millis(500);
 
+/// Messages are checked and stored this many at a time, which the processor's cache holds.
+const MESSAGES_AT_ONCE: usize = 64;
+
 #[derive(Clone)]
 enum Line {
     Connecting,
@@ -42,7 +45,7 @@ pub struct Link {
 struct Connection {
     manager: Trusted,
     requests: mpsc::Sender<pb::SyncRequest>,
-    responses: Streaming<pb::SyncResponse>,
+    responses: Streaming<pb::Packed>,
 }
 
 impl Link {
@@ -72,12 +75,10 @@ impl Link {
                     }
                     self.line.send_replace(Line::Up(connection.manager.channel.clone()));
                     let manager = connection.manager.clone();
-                    match self.converse(connection).await {
-                        Err(failure)
-                            if began.elapsed() < HEALTHY_AFTER && !self.dialler.has_rotated_since(&manager) =>
-                        {
-                            failure
-                        }
+                    let ended = self.converse(connection).await;
+                    let is_failure = began.elapsed() < HEALTHY_AFTER && !self.dialler.has_rotated_since(&manager).await;
+                    match ended {
+                        Err(failure) if is_failure => failure,
                         ended => {
                             // Acts in flight wait for the next link, which usually comes at once.
                             tracing::debug!(?ended, "the link to the manager has ended");
@@ -139,10 +140,18 @@ impl Link {
         };
         let receiving = async {
             while let Some(response) = responses.message().await.map_err(status_error)? {
-                let messages = response.messages.into_iter().map(down_from_wire).collect::<Result<Vec<_>, _>>()?;
-                node.write(|replica, now| messages.into_iter().try_for_each(|message| replica.handle(message, now)))
+                let mut arrived = response
+                    .items()
+                    .map(|message| anyhow::Ok(down_from_wire(message.map_err(status_error)?)?))
+                    .peekable();
+                while arrived.peek().is_some() {
+                    let messages = arrived.by_ref().take(MESSAGES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+                    node.write(|replica, now| {
+                        messages.into_iter().try_for_each(|message| replica.handle(message, now))
+                    })
                     .await?
                     .0?;
+                }
             }
             bail!("the manager ended the link")
         };

@@ -18,8 +18,8 @@ pub enum Line {
     Validation(Validation),
     /// Two validations by the manager that cannot lie on one chain.
     Fork {
-        low: Validation,
-        high: Validation,
+        low: Box<Validation>,
+        high: Box<Validation>,
     },
     /// An entry of the proof of the fork before it.
     ForkEntry(Entry),
@@ -128,7 +128,7 @@ impl Line {
                 Type::Manifest => Self::Manifest(Manifest::parse(text)?),
                 Type::Validation => Self::Validation(read::<UncheckedValidation>(text)?.verify()?),
                 Type::Fork => read(text).and_then(|ForkLine { low, high, .. }| {
-                    Ok(Self::Fork { low: low.verify()?, high: high.verify()? })
+                    Ok(Self::Fork { low: low.verify()?.into(), high: high.verify()?.into() })
                 })?,
             },
         )
@@ -147,7 +147,7 @@ impl Line {
             Self::Manifest(manifest) => write(&**manifest),
             Self::Validation(validation) => write(validation),
             Self::Fork { low, high } => {
-                write(&ForkLine { r#type: Type::Fork, low: (**low).clone(), high: (**high).clone() })
+                write(&ForkLine { r#type: Type::Fork, low: (***low).clone(), high: (***high).clone() })
             }
         }
     }

@@ -30,6 +30,15 @@ pub struct Submission {
     pub stamped_by_node: bool,
 }
 
+impl Submission {
+    /// What an act costs in memory beyond its text.
+    pub const OVERHEAD_BYTES: usize = 512;
+
+    pub fn bytes(&self) -> usize {
+        self.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len()) + Self::OVERHEAD_BYTES
+    }
+}
+
 impl From<Draft> for Submission {
     fn from(draft: Draft) -> Self {
         Self { case: Some(draft.case), draft: Ok(draft), stamped_by_node: false }

@@ -103,8 +103,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Its manager has not been started.
+    /// Its manager has not been started. If `CASELEDGER_TEST_STORE` is a PostgreSQL server's URL, it uses a new database there.
     pub fn prepare() -> Self {
+        let mut cluster = Self::prepare_embedded();
+        if let Ok(server) = std::env::var("CASELEDGER_TEST_STORE") {
+            let name = format!("test_{}", fastrand::u64(..));
+            succeed(command("psql").args([&format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")]));
+            cluster.manager.argv.extend(["--store".into(), format!("{server}/{name}")]);
+        }
+        cluster
+    }
+
+    pub fn prepare_embedded() -> Self {
         let root = tempfile::tempdir().unwrap();
         let operator = Org::new(root.path(), "manager", &["--validator"]);
         let manager = Node::new("case-manager", &operator, root.path().join("manager-data"));
@@ -117,12 +127,26 @@ impl Cluster {
         cluster
     }
 
+    /// For a test of the manager's own files.
+    pub async fn start_embedded() -> Self {
+        let mut cluster = Self::prepare_embedded();
+        cluster.manager.start().await;
+        cluster
+    }
+
     /// A running manager, one enrolled organisation, and its client at the manager.
     pub async fn with_vendor() -> (Self, Org, Client) {
-        let cluster = Self::start().await;
-        let vendor = cluster.enrol("vendor").await;
-        let client = cluster.manager.client(&vendor);
-        (cluster, vendor, client)
+        Self::start().await.and_vendor().await
+    }
+
+    pub async fn embedded_with_vendor() -> (Self, Org, Client) {
+        Self::start_embedded().await.and_vendor().await
+    }
+
+    async fn and_vendor(self) -> (Self, Org, Client) {
+        let vendor = self.enrol("vendor").await;
+        let client = self.manager.client(&vendor);
+        (self, vendor, client)
     }
 
     /// The files of a new self-signed certificate for 127.0.0.1, and of its key.

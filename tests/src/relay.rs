@@ -50,7 +50,10 @@ impl<T: Clone> Tap<T> {
 
     /// Adds a message to the newest stream.
     pub fn inject(&self, message: T) {
-        self.injector.lock().as_ref().expect("a stream is open").send(message).ok().expect("the stream is open");
+        assert!(
+            self.injector.lock().as_ref().is_some_and(|injector| injector.send(message).is_ok()),
+            "no stream is open"
+        );
     }
 
     fn pass(self: Arc<Self>, source: Streaming<T>) -> impl futures_util::Stream<Item = Result<T, Status>> {

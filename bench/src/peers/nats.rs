@@ -106,10 +106,11 @@ impl Log for Nats {
         let settings =
             json!({"stream_name": "acts", "config": {"ack_policy": "none", "mem_storage": true, "num_replicas": 1}});
         let consumer = api(&client, "CONSUMER.CREATE.acts", settings).await?;
-        let (name, total) = (
-            consumer["name"].as_str().context("no consumer")?,
-            consumer["num_pending"].as_u64().context("no count")? as usize,
-        );
+        let name = consumer["name"].as_str().context("no consumer")?;
+        // The consumer may live on a follower that is still behind, so it is the leader that says how many there are.
+        let total = api(&client, "STREAM.INFO.acts", Value::Null).await?["state"]["messages"]
+            .as_u64()
+            .context("no count")? as usize;
         let (inbox, mut count) = (client.new_inbox(), 0);
         let mut messages = client.subscribe(inbox.clone()).await?;
         while count < total {
@@ -121,7 +122,16 @@ impl Log for Nats {
                     batch.to_string().into(),
                 )
                 .await?;
-            count += messages.by_ref().take(batch).count().await;
+            // A request that comes before the consumer is ready draws a status, or nothing.
+            let mut pulled = 0;
+            while pulled < batch
+                && let Ok(Some(message)) =
+                    tokio::time::timeout(std::time::Duration::from_secs(2), messages.next()).await
+                && message.status.is_none()
+            {
+                pulled += 1;
+            }
+            count += pulled;
         }
         Ok(count)
     }

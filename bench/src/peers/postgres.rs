@@ -84,9 +84,12 @@ impl Postgres {
         self.spawn(number).await
     }
 
+    pub fn address(&self, number: usize) -> String {
+        format!("postgres://bench@127.0.0.1:{}/postgres", self.servers.port(number))
+    }
+
     async fn connect(&self, number: usize) -> Result<Client> {
-        let address = format!("host=127.0.0.1 port={} user=bench dbname=postgres", self.servers.port(number));
-        let (client, connection) = tokio_postgres::connect(&address, NoTls).await?;
+        let (client, connection) = tokio_postgres::connect(&self.address(number), NoTls).await?;
         tokio::spawn(connection);
         Ok(client)
     }

@@ -120,12 +120,17 @@ impl Manager {
     /// Returns whether the case's state changed.
     pub(super) fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
         let changes_state = self.base.store.append(entry, act, retry)?;
-        if changes_state && let Some(case) = self.base.store.case(entry.case)? {
-            self.expiries.extend(case.state.expiry().map(|end| (end, entry.case)));
+        self.follow_case(entry.case, changes_state).map(|()| changes_state)
+    }
+
+    /// Does what follows from a new entry, whichever manager wrote it.
+    pub(super) fn follow_case(&mut self, id: CaseId, changes_state: bool) -> Result<()> {
+        if changes_state && let Some(case) = self.base.store.case(id)? {
+            self.expiries.extend(case.state.expiry().map(|end| (end, id)));
             self.links.follow_participants(&case.state);
         }
-        self.links.case_moved(entry.case);
-        Ok(changes_state)
+        self.links.case_moved(id);
+        Ok(())
     }
 
     /// `stamp` comes with whether the ledger holds it.

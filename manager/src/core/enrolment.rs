@@ -59,6 +59,15 @@ impl Manager {
         self.follow_up_keys(now)
     }
 
+    pub(super) fn absorb_enrolment(&mut self, name: &str) -> Result<()> {
+        if let Some(actor) = name.strip_prefix(ACTORS)
+            && let Some(enrolment) = self.base.store.get(name)?
+        {
+            self.enrolled.insert(actor.parse()?, enrolment);
+        }
+        Ok(())
+    }
+
     pub(super) fn enrolled_manifest(&self, actor: &ActorId) -> Option<&Manifest> {
         self.base.wallet().of_actor(actor)
     }

@@ -330,10 +330,10 @@ impl Manager {
     }
 
     /// Takes a cursor back to before entries that could not be read after all.
-    pub fn unsend(&mut self, id: LinkId, plan: &Plan) {
-        if let Ok((link, cursor)) = self.links.cursor(plan.case, id) {
-            cursor.sent = cursor.sent.min(plan.after);
-            link.enqueue(plan.case, cursor);
+    pub fn unsend(&mut self, id: LinkId, case: CaseId, after: i32) {
+        if let Ok((link, cursor)) = self.links.cursor(case, id) {
+            cursor.sent = cursor.sent.min(after);
+            link.enqueue(case, cursor);
         }
     }
 

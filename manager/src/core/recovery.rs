@@ -20,9 +20,15 @@ use caseledger_shared::{
     store::{Mended, RetryKey},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{Manager, duties::REPORTS_WAIT};
 
 const RECOVERY: &str = "recovery";
+/// These facts last as long as a recovery, so that any manager can release it: the nodes that have stated all their
+/// cases, and the positions that they have stated past the ledger's tails.
+const REPORTED: &str = "reported/";
+const CLAIMS: &str = "claim/";
 /// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
 const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
 /// Bounds what replicas can make a manager remember with cases that it does not have.
@@ -34,8 +40,7 @@ const TORN_WAIT: Duration = REPORTS_WAIT;
 pub(super) struct Recovery {
     /// Why the manager is in recovery, if it is.
     pub reason: Option<String>,
-    /// What each node has stated since, where the ledger may not hold it.
-    claims: BTreeMap<(CaseId, ActorId, NodeId), Position>,
+    claims_noted: usize,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
     known: BTreeMap<(CaseId, ActorId), i32>,
     /// Positions that were taken back and did not fit.
@@ -46,12 +51,13 @@ pub(super) struct Recovery {
 }
 
 /// A node's claim to entries that the manager lacks and has not signed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UnsignedRest {
     pub case: CaseId,
     pub actor: ActorId,
     pub node: NodeId,
     pub claimed: Position,
+    #[serde(skip)]
     pub held: Option<Position>,
 }
 
@@ -99,6 +105,20 @@ impl Manager {
         }
     }
 
+    /// Enters or leaves recovery with another manager.
+    pub(super) fn absorb_recovery(&mut self, name: &str) -> Result<()> {
+        if name == RECOVERY {
+            self.recovery.reason = self.base.store.get(RECOVERY)?;
+            self.base.set_muted(self.recovery.reason.is_some());
+            self.links.close_all();
+            match &self.recovery.reason {
+                Some(reason) => tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`"),
+                None => self.expiries = self.base.store.expiries()?.into_iter().collect(),
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn check_not_recovering(&self) -> Result<()> {
         require!(
             self.recovery.reason.is_none(),
@@ -138,8 +158,31 @@ impl Manager {
         {
             self.note_known(case, actor, position.index);
         }
-        if self.recovery.reason.is_some() && self.recovery.claims.len() < CLAIMS_MAX {
-            self.recovery.claims.insert((case, actor.clone(), self.links.node_of(link)?), position);
+        if self.recovery.reason.is_some()
+            && tail.map_or(-1, |tail| tail.index) < position.index
+            && self.recovery.claims_noted < CLAIMS_MAX
+        {
+            let rest = UnsignedRest {
+                case,
+                actor: actor.clone(),
+                node: self.links.node_of(link)?,
+                claimed: position,
+                held: None,
+            };
+            self.base.store.put(format!("{CLAIMS}{case}/{actor} {}", rest.node), &rest);
+            self.recovery.claims_noted += 1;
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_reports(&mut self) -> Result<()> {
+        for (node, _) in
+            self.links.greetings().filter(|(_, has_reported)| *has_reported && self.recovery.reason.is_some())
+        {
+            let name = format!("{REPORTED}{} {}", node.0, node.1);
+            if self.base.store.get::<(ActorId, NodeId)>(&name)?.is_none() {
+                self.base.store.put(name, &node);
+            }
         }
         Ok(())
     }
@@ -189,6 +232,12 @@ impl Manager {
             self.recovery.torn = Vec::new();
         }
         for fetch in self.base.fetches_due(now)? {
+            // Another manager may have accepted the claim of a node that is linked here.
+            for (_, rest) in self.base.store.scan_all::<UnsignedRest>(&format!("{CLAIMS}{}/", fetch.case))? {
+                if self.base.store.holds(rest.case, rest.claimed).unwrap_or(false) {
+                    self.note_known(rest.case, &rest.actor, rest.claimed.index);
+                }
+            }
             let Some(case) = self.base.store.case(fetch.case)? else { continue };
             let is_holder = |actor: &ActorId| {
                 self.recovery.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
@@ -255,11 +304,12 @@ impl Manager {
     pub fn recovery_progress(&mut self) -> Result<Progress> {
         let mut nodes: BTreeMap<_, _> = self.known_nodes()?.into_iter().map(|node| (node, false)).collect();
         nodes.extend(self.links.greetings());
+        nodes.extend(self.base.store.scan_all(REPORTED)?.into_iter().map(|(_, node)| (node, true)));
         let mut unsigned = Vec::new();
-        for ((case, actor, node), claimed) in &self.recovery.claims {
-            let held = self.base.store.case(*case)?.map(|case| case.tail);
-            if held.map_or(-1, |held| held.index) < claimed.index && !self.recovery.tried.contains(claimed) {
-                unsigned.push(UnsignedRest { case: *case, actor: actor.clone(), node: *node, claimed: *claimed, held });
+        for (_, rest) in self.base.store.scan_all::<UnsignedRest>(CLAIMS)? {
+            let held = self.base.store.case(rest.case)?.map(|case| case.tail);
+            if held.map_or(-1, |held| held.index) < rest.claimed.index && !self.recovery.tried.contains(&rest.claimed) {
+                unsigned.push(UnsignedRest { held, ..rest });
             }
         }
         Ok(Progress {
@@ -294,7 +344,12 @@ impl Manager {
              or have the replicas set them aside with --discard-unsigned"
         );
         self.base.store.forget(RECOVERY.into());
-        (self.recovery.reason, self.recovery.claims) = Default::default();
+        for prefix in [REPORTED, CLAIMS] {
+            for (rest, _) in self.base.store.scan_all::<serde::de::IgnoredAny>(prefix)? {
+                self.base.store.forget(format!("{prefix}{rest}"));
+            }
+        }
+        (self.recovery.reason, self.recovery.claims_noted) = Default::default();
         self.base.set_muted(false);
         tracing::info!("released from recovery");
         // A restart during the recovery has forgotten which cases came back.

@@ -39,9 +39,9 @@ impl Service {
 }
 
 #[tonic::async_trait]
-impl pb::case_manager_server::CaseManager for Service {
+impl pb::node::case_manager_server::CaseManager for Service {
     type ReadStream = Stream<pb::ReadResponse>;
-    type SyncStream = Stream<pb::SyncResponse>;
+    type SyncStream = Stream<pb::Packed>;
 
     async fn read(&self, request: Request<pb::ReadRequest>) -> Answer<Self::ReadStream> {
         let (actor, request, node) = (caller(&request)?.actor, request.into_inner(), self.node.clone());
@@ -53,9 +53,9 @@ impl pb::case_manager_server::CaseManager for Service {
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
                 let plan = node.run(|manager, _| manager.base().store.plan(case, after, horizon.index, PAGE_BYTES)).await?;
-                let entries = entries_to_wire(node.read(&plan)?, request.exact);
-                yield pb::ReadResponse { standing: standing_to_wire(Some(standing)), ledger_position: Some(horizon.into()), entries };
                 after = plan.through();
+                let entries = entries_to_wire(node.read(plan)?, request.exact);
+                yield pb::ReadResponse { standing: standing_to_wire(Some(standing)), ledger_position: Some(horizon.into()), entries };
                 if after >= horizon.index {
                     break;
                 }

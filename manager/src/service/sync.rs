@@ -5,7 +5,7 @@ use std::sync::Arc;
 use caseledger_proto as pb;
 use caseledger_shared::{
     core::LinkId,
-    protocol::Hello,
+    protocol::{Hello, ToReplica},
     refusal::Result,
     serve::{
         Node, Stream, duplex, explain_undecoded,
@@ -13,6 +13,7 @@ use caseledger_shared::{
         process::now,
         wire::required,
     },
+    store::Plan,
     trust::Grant,
 };
 use tonic::{Status, Streaming};
@@ -31,11 +32,7 @@ impl Drop for Link {
     }
 }
 
-pub fn serve(
-    node: Arc<Node<Manager>>,
-    grant: Grant,
-    mut requests: Streaming<pb::SyncRequest>,
-) -> Stream<pb::SyncResponse> {
+pub fn serve(node: Arc<Node<Manager>>, grant: Grant, mut requests: Streaming<pb::SyncRequest>) -> Stream<pb::Packed> {
     duplex(async move |responses| {
         let first = requests.message().await.map_err(explain_undecoded)?.unwrap_or_default();
         let hello = Hello::try_from(required(first.hello, "hello")?)?;
@@ -73,14 +70,16 @@ impl Link {
         Ok(())
     }
 
-    async fn next_response(&self) -> Result<pb::SyncResponse> {
-        let mut messages = Vec::new();
-        for message in self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await? {
-            let read = |plan: &_| {
-                self.node.read(plan).inspect_err(|_| self.node.step(|manager, _| manager.unsend(self.id, plan)))
-            };
-            down_to_wire(message, |plan| read(plan).unwrap_or_default(), &mut messages);
-        }
-        Ok(pb::SyncResponse { messages })
+    async fn next_response(&self) -> Result<pb::Packed> {
+        let messages = self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await?;
+        let bytes = |message: &ToReplica<Plan>| if let ToReplica::Announce(plan) = message { plan.bytes() } else { 0 };
+        let mut response = pb::Packed::new(&(), messages.iter().map(bytes).sum::<usize>() * 5 / 4);
+        let read = |plan: Plan| {
+            let (case, after) = (plan.case, plan.after);
+            let unsend = move |_| self.node.step(|manager, _| manager.unsend(self.id, case, after));
+            self.node.read_each(plan).map_while(move |entry| entry.map_err(unsend).ok())
+        };
+        messages.into_iter().for_each(|message| down_to_wire(message, read, |message| response.push(&message)));
+        Ok(response)
     }
 }

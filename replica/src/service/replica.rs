@@ -23,7 +23,7 @@ use crate::core::{CaseStatus, Condition, Counters, LinkState, Outcome, Replica};
 type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl pb::replica_server::Replica for Service {
+impl pb::node::replica_server::Replica for Service {
     type ReadSetAsideStream = Stream<pb::ReadSetAsideResponse>;
 
     async fn deliver(&self, request: Request<pb::DeliverRequest>) -> Answer<pb::DeliverResponse> {
@@ -82,7 +82,7 @@ impl pb::replica_server::Replica for Service {
             let mut after = String::new();
             while let Some((token, plan)) = node.run(|replica, _| replica.base().store.plan_set_aside(case, &after)).await? {
                 after = token;
-                yield pb::ReadSetAsideResponse { entries: entries_to_wire(node.read(&plan)?, false) };
+                yield pb::ReadSetAsideResponse { entries: entries_to_wire(node.read(plan)?, false) };
             }
         })))
     }

@@ -26,8 +26,6 @@ use crate::core::Replica;
 
 /// How long an answer waits for this replica to apply an entry that the manager has committed.
 const APPLY_WAIT_MAX: Duration = Duration::from_secs(30);
-/// What an act costs in memory beyond its text.
-const ACT_OVERHEAD_BYTES: usize = 512;
 
 /// Waits until this replica holds the position durably.
 async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Result<()> {
@@ -100,9 +98,8 @@ impl Writes for Service {
     }
 
     async fn submit(&self, caller: &Grant, acts: Vec<Submission>) -> Result<Receipts> {
-        let bytes =
-            |act: &Submission| act.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len()) + ACT_OVERHEAD_BYTES;
-        let room = self.forwarding.clone().acquire_many_owned(acts.iter().map(bytes).sum::<usize>() as u32).await;
+        let room =
+            self.forwarding.clone().acquire_many_owned(acts.iter().map(Submission::bytes).sum::<usize>() as u32).await;
         let acts_sent: Vec<_> =
             acts.iter().map(|act| act.draft.as_ref().ok().map(|draft| (draft.case, draft.act.id.clone()))).collect();
         let (reply, answer) = oneshot::channel();

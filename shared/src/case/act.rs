@@ -6,7 +6,7 @@ use super::{
     fields::{Fields, resembles},
 };
 use crate::{
-    chain::{ActorId, CaseId, Entry, Held, Json, Object, Position},
+    chain::{ActorId, Canonical, CaseId, Entry, Held, Object, Position},
     refusal,
     refusal::{Refusal, Result, quote},
     require,
@@ -34,7 +34,9 @@ impl Act {
 
     /// For an entry whose proof this node checked when it stored it.
     pub fn of_stored(entry: &Entry) -> Result<Self> {
-        Self::read(entry.case, &as_activity(entry.payload.json())?, |activity| Ok(proof::claimed_key(activity)))
+        Self::read(entry.case, &as_activity(entry.payload.json().object())?, |activity| {
+            Ok(proof::claimed_key(activity))
+        })
     }
 
     fn read(case: CaseId, activity: &Object<'_>, signer: fn(&Object<'_>) -> Result<Option<PublicKey>>) -> Result<Self> {
@@ -51,10 +53,13 @@ impl Act {
     }
 
     pub fn of_entry(entry: &Entry) -> Result<Self> {
-        check_size(&entry.payload)?;
-        let act = Self::parse(entry.case, &as_activity(entry.payload.json())?)?;
-        require!(act.id == entry.object_id, BadActivity, "the entry's object id is not its activity's id");
-        Ok(act)
+        Self::parse(entry.case, &as_activity(entry.payload.json().object())?)?.fitting(entry)
+    }
+
+    fn fitting(self, entry: &Entry) -> Result<Self> {
+        check_size(entry.payload.as_str().len())?;
+        require!(self.id == entry.object_id, BadActivity, "the entry's object id is not its activity's id");
+        Ok(self)
     }
 
     /// The stamp that an entry records.
@@ -63,8 +68,8 @@ impl Act {
     }
 }
 
-pub fn as_activity(json: Json<'_>) -> Result<Object<'_>> {
-    json.object().ok_or_else(|| refusal!(BadActivity, "an activity is a JSON object with `type` and `object`"))
+pub fn as_activity(object: Option<Object<'_>>) -> Result<Object<'_>> {
+    object.ok_or_else(|| refusal!(BadActivity, "an activity is a JSON object with `type` and `object`"))
 }
 
 fn stamp(activity: &Object<'_>) -> Result<Option<Position>> {
@@ -95,6 +100,15 @@ fn stamp(activity: &Object<'_>) -> Result<Option<Position>> {
 pub struct Received {
     pub entry: Entry,
     pub act: Result<Act>,
+}
+
+impl Received {
+    /// Reads the payload once, for both its form and its act. `verify` makes the entry that holds it.
+    pub fn parse(case: CaseId, payload: String, verify: impl FnOnce(Canonical) -> Result<Entry>) -> Result<Self> {
+        let (payload, act) = Canonical::take(payload, |activity| Act::parse(case, &as_activity(activity)?))?;
+        let entry = verify(payload)?;
+        Ok(Self { act: act.and_then(|act| act.fitting(&entry)), entry })
+    }
 }
 
 impl From<Entry> for Received {

@@ -8,7 +8,7 @@ use super::{
     fields::Fields,
 };
 use crate::{
-    chain::{ActorId, Canonical, CaseId, Object, Position, Time, json_string},
+    chain::{ActorId, Canonical, CaseId, Object, Outline, Position, Time, json_string},
     refusal::{Result, quote},
     require,
     trust::{SecretKey, proof},
@@ -28,21 +28,21 @@ pub struct Draft {
 impl Draft {
     /// Reads what `sender` sent to `case`, and fills in what it left out of `id`, `actor`, `context` and `published`.
     pub fn parse(case: CaseId, text: &str, sender: &ActorId, now: Time, new_id: impl FnOnce() -> Uuid) -> Result<Self> {
-        let sent = Canonical::parse(text)?;
-        check_size(&sent)?;
-        let members = as_activity(sent.json())?;
+        let sent = Outline::parse(text)?;
+        check_size(sent.bytes())?;
+        let members = as_activity(sent.object())?;
         let missing = |name| members.get(name).is_none();
+        let ascii = |text: &[u8]| json_string(str::from_utf8(text).unwrap_or_default());
         let filling = [
             ("id", missing("id").then(|| json_string(&new_id().urn().to_string()))),
             ("actor", missing("actor").then(|| json_string(sender.as_str()))),
-            ("context", missing("context").then(|| json_string(&case.to_string()))),
-            ("published", missing("published").then(|| json_string(&now.to_string()))),
+            ("context", missing("context").then(|| ascii(&case.spelled()))),
+            ("published", missing("published").then(|| ascii(&now.spelled()))),
         ];
-        let (mut members, mut is_filled) = (members, false);
+        let mut members = members;
         for (name, value) in filling.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
             require!(members.get("proof").is_none(), BadProof, "a signed act must state its own `{name}`");
             members.set(name, value.json());
-            is_filled = true;
         }
         let actor = members.required("actor")?;
         require!(
@@ -52,8 +52,8 @@ impl Draft {
             quote(&actor)
         );
         let act = Act::parse(case, &members)?;
-        let activity = if is_filled { members.to_canonical() } else { sent };
-        check_size(&activity)?;
+        let activity = members.to_canonical();
+        check_size(activity.as_str().len())?;
         Ok(Self { case, act, activity })
     }
 
@@ -67,7 +67,7 @@ impl Draft {
         members.set(STAMP, stamp.json());
         self.activity = members.to_canonical();
         self.act.stamp = Some(position);
-        check_size(&self.activity)
+        check_size(self.activity.as_str().len())
     }
 
     /// Adds a proof, unless the caller brought its own.
@@ -89,8 +89,7 @@ impl Draft {
     }
 }
 
-pub(super) fn check_size(activity: &Canonical) -> Result<()> {
-    let bytes = activity.as_str().len();
+pub(super) fn check_size(bytes: usize) -> Result<()> {
     require!(
         bytes <= ACTIVITY_BYTES_MAX,
         TooLarge,

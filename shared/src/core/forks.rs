@@ -196,7 +196,7 @@ impl Base {
         for vote in [low, high] {
             lines.extend(self.manifest_at(&vote.master_key, vote.sequence)?.map(Line::Manifest));
         }
-        lines.push(Line::Fork { low: low.clone(), high: high.clone() });
+        lines.push(Line::Fork { low: low.clone().into(), high: high.clone().into() });
         let mut lines = lines.into_iter().chain(entries.into_iter().map(Line::ForkEntry)).map(|line| line.to_json());
         for page in 0_u32.. {
             let (mut some, mut bytes) = (Vec::new(), 0);

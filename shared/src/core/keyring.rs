@@ -39,6 +39,24 @@ impl Base {
         Ok(())
     }
 
+    /// Follows a fact that another node has written, if it is one of the wallet's.
+    pub(super) fn absorb_key(&mut self, name: &str) -> Result<()> {
+        if name.starts_with(MANIFESTS)
+            && let Some(manifest) = self.store.get::<Manifest>(name)?
+            && self.wallet.retain(&manifest)? == Admission::Newer
+        {
+            self.has_access_changed = true;
+            if manifest.is_revocation() {
+                self.relay_revocation(&manifest)?;
+            }
+        } else if let Some(master) = name.strip_prefix(LISTED)
+            && let Some(manifest) = self.wallet.of_master(&master.parse()?).cloned()
+        {
+            _ = self.wallet.list(&manifest)?;
+        }
+        Ok(())
+    }
+
     fn list_for_now(&mut self, manifest: &Manifest) -> Result<()> {
         let admission = self.wallet.list(manifest)?;
         self.save(manifest, admission)

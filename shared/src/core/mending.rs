@@ -7,11 +7,20 @@ use crate::{
     chain::{CaseId, Now},
     protocol::Fetch,
     refusal::Result,
+    store::Mark,
 };
 
 /// A peer that has not answered is asked again after this long.
 const FETCH_WAIT: Duration = Duration::from_secs(1);
 const FETCHES_PER_TICK: usize = 32;
+
+/// The fact that says where the log was last written, which no copy of it shares.
+pub const HOME: &str = "home";
+
+/// The fact that says that a node has dealt with the damage at `from`.
+pub fn damage_name(from: Mark) -> String {
+    format!("damage/{:016x}", from.0)
+}
 
 #[derive(Default)]
 pub(super) struct Mending {
@@ -28,7 +37,7 @@ impl Base {
         let findings = self.store.take_findings();
         self.mending.torn = findings.torn;
         for (from, to) in findings.damage {
-            let name = format!("damage/{:016x}", from.0);
+            let name = damage_name(from);
             if self.store.get::<u64>(&name)?.is_none() {
                 tracing::error!("the log is damaged or lost from {from} to {to}");
                 self.store.put(name, &to.0);
@@ -40,11 +49,11 @@ impl Base {
                 tracing::error!("entries {first} to {last} of {id} are missing; a peer is asked for a copy");
             }
         }
-        let before = self.store.get::<String>("home")?;
+        let before = self.store.get::<String>(HOME)?;
         if before.as_deref() != Some(home) {
             self.mending.doubt =
-                self.mending.doubt.or(before.map(|_| "its log is a copy, not the folder that it last wrote"));
-            self.store.put("home".into(), &home);
+                self.mending.doubt.or(before.map(|_| "its log is a copy, not the one that it last wrote"));
+            self.store.put(HOME.into(), &home);
         }
         Ok(())
     }

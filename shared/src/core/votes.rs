@@ -33,8 +33,10 @@ pub(super) fn may_see(case: &Case, horizon: Position, vote: &Validation) -> bool
     vote.index() <= horizon.index && case.state.has_validated_with(&vote.master_key, horizon.index)
 }
 
+const VOTES: &str = "vote/";
+
 fn votes_prefix(case: CaseId) -> String {
-    format!("vote/{case}/")
+    format!("{VOTES}{case}/")
 }
 
 fn validated_name(case: CaseId) -> String {
@@ -97,6 +99,18 @@ impl Base {
         self.relay(vote, signed_before, source)?;
         if is_managers && self.service == Service::Replica {
             self.notary.look_at(case);
+        }
+        Ok(())
+    }
+
+    /// Relays a fact that another node has written, if it is a validation.
+    pub(super) fn absorb_vote(&mut self, name: &str, before: Option<&serde_json::Value>) -> Result<()> {
+        if name.starts_with(VOTES)
+            && let Some(vote) = self.store.get::<Validation>(name)?
+        {
+            let before = before.and_then(|before| before["ledgerPosition"]["logIndex"].as_i64()).unwrap_or(-1) as i32;
+            self.notary.untallied.insert(vote.case_id);
+            self.relay(&vote, if vote.master_key == self.manager.master_key { before } else { i32::MAX }, None)?;
         }
         Ok(())
     }

@@ -4,9 +4,13 @@ use std::{io, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::{Stream, StreamExt};
+use rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
-use rustls::{ServerConfig, pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject}};
 
 const GREETING_WAIT: Duration = Duration::from_secs(10);
 const GREETINGS_MAX: usize = 8192;
@@ -17,7 +21,9 @@ pub(super) fn tls_acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor
         .and_then(Iterator::collect)
         .with_context(|| certificate.display().to_string())?;
     let key = PrivateKeyDer::from_pem_file(key).with_context(|| key.display().to_string())?;
-    let mut config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).context("cannot use the certificate")?;
+    let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?;
+    let mut config = config.with_no_client_auth().with_single_cert(chain, key).context("cannot use the certificate")?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(TlsAcceptor::from(Arc::new(config)))
 }

@@ -1,4 +1,4 @@
-//! The two threads behind a node: one commits the log's batches, the other keeps the index and the high-water mark.
+//! Group commit: a batch is whatever the tasks that were ready have appended. There is no timer.
 
 use std::{
     io,
@@ -6,109 +6,105 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
-use parking_lot::{Mutex, MutexGuard};
+use anyhow::{Context, Result, ensure};
+use tokio::task::{block_in_place, spawn_blocking, yield_now};
 
 use super::{
     Node,
-    node::{Progress, stopping},
+    keeper::Keeper,
+    node::{Progress, Writing},
 };
 use crate::{
+    chain::CaseId,
     core::Core,
-    refusal::Refusal,
-    store::{Checkpoint, Mark, Store},
+    store::{Batch, Checkpoint, Mark, Store},
 };
 
-const HIGH_WATER_INTERVAL: Duration = Duration::from_secs(1);
+/// A batch this large is worth a sync of its own, on another thread.
+pub(super) const LARGE_BATCH_BYTES: usize = 512 << 10;
+/// While commits are this quick, handing a small one to another thread and back would cost a good part of it again.
+const QUICK_COMMIT: Duration = Duration::from_millis(1);
+const QUICK_BATCH_BYTES: usize = 128 << 10;
+const GATHERING_ROUNDS_MAX: usize = 4;
 /// After a failure, the disk is tried this often, with enough bytes that one more batch will not fail it again.
-const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_BYTES: usize = 4 << 20;
 
-/// Makes a core from a store, as at the start.
-pub(super) type OpenCore<C> = Box<dyn Fn(Store) -> Result<C> + Send + Sync>;
-
-struct Shared<C> {
-    node: Arc<Node<C>>,
-    open_core: OpenCore<C>,
-    /// The checkpoint to write next. Holding this lock keeps the index still.
-    checkpoint: Mutex<Option<Checkpoint>>,
-    is_finishing: AtomicBool,
-}
+/// Makes a core from a store and its home, as at the start.
+pub(super) type OpenCore<C> = Box<dyn Fn(Store, &str) -> Result<C> + Send + Sync>;
 
 pub(super) struct Committer<C> {
-    shared: Arc<Shared<C>>,
-    writer: JoinHandle<Result<JoinHandle<()>>>,
+    pub node: Arc<Node<C>>,
+    pub keeper: Keeper<C>,
+    pub open_core: OpenCore<C>,
+    pub is_finishing: AtomicBool,
+}
+
+/// A batch on its way to the disk, and what waits for it.
+pub(super) struct Taken {
+    pub batch: Batch,
+    cases: Vec<CaseId>,
+    checkpoint: Option<Checkpoint>,
+    began: Instant,
 }
 
 impl<C: Core> Committer<C> {
-    pub fn start(node: Arc<Node<C>>, open_core: OpenCore<C>) -> Result<Self> {
-        let shared =
-            Arc::new(Shared { node, open_core, checkpoint: Mutex::new(None), is_finishing: AtomicBool::new(false) });
-        let (writing, keeping) = (shared.clone(), shared.clone());
-        let keeper = thread::Builder::new().name("index".into()).spawn(move || keeping.keep_up())?;
-        let writer = thread::Builder::new().name("log".into()).spawn(move || {
-            let written = writing.write_batches(keeper.thread());
-            writing.node.stop.cancel();
-            writing.node.progress.send_modify(|progress| progress.opening = u64::MAX);
-            written.map(|()| keeper)
-        })?;
-        Ok(Self { shared, writer })
+    /// Lets the tasks that are ready add to the batch.
+    pub async fn gather(&self) {
+        let (node, mut before) = (&self.node, 0);
+        for _ in 0..GATHERING_ROUNDS_MAX {
+            let pending = node.pending_bytes.load(Ordering::Relaxed);
+            if pending == std::mem::replace(&mut before, pending) || pending >= LARGE_BATCH_BYTES {
+                return;
+            }
+            tokio::select! {
+                () = yield_now() => {}
+                () = async { while node.pending_bytes.load(Ordering::Relaxed) < LARGE_BATCH_BYTES { node.work.notified().await } } => {}
+            }
+        }
     }
 
-    /// Writes what is left, and brings the index and the high-water mark up to the log.
-    pub fn finish(self) -> Result<()> {
-        let (shared, node) = (&self.shared, &self.shared.node);
-        let flushed = node.step(|core, _| {
-            shared.is_finishing.store(true, Ordering::Relaxed);
-            core.flush()
-        });
-        node.work.notify_one();
-        let keeper = self.writer.join().map_err(|_| anyhow!("the log's writer panicked"))??;
-        keeper.thread().unpark();
-        keeper.join().map_err(|_| anyhow!("the index's writer panicked"))?;
-        shared.write_checkpoint();
-        *shared.checkpoint.lock() = node.step(|core, _| core.base().store.begin_checkpoint(true));
-        shared.write_checkpoint();
-        node.mark_high_water(node.durable()).context("cannot write the high-water mark")?;
-        Ok(flushed?)
+    pub fn take(&self, store: &mut Store) -> Option<Taken> {
+        let (batch, cases) = store.take_batch()?;
+        if self.node.pending_bytes.swap(0, Ordering::Relaxed) >= LARGE_BATCH_BYTES {
+            self.node.progress.send_modify(|_| {});
+        }
+        Some(Taken { batch, cases, checkpoint: store.begin_checkpoint(false), began: Instant::now() })
     }
-}
 
-impl<C: Core> Shared<C> {
-    fn write_batches(&self, keeper: &thread::Thread) -> Result<()> {
-        let (node, mut core) = (&self.node, self.node.core.lock());
+    /// Lets out all that rests on the batch, which is durable. Returns how long it took to make it so.
+    pub fn publish(&self, Taken { batch, cases, checkpoint, began }: Taken) -> Duration {
+        let (node, took) = (&self.node, began.elapsed());
+        node.progress.send_modify(|progress| progress.durable = batch.end());
+        node.watchers.announce(cases);
+        node.meters.note_commit(took);
+        self.keeper.offer(checkpoint);
+        node.core.lock().base().store.batch_written(batch);
+        took
+    }
+
+    /// Commits to the node's own disk, until it is finishing and nothing is left.
+    pub async fn write_batches(self: &Arc<Self>, home: &str) -> Result<()> {
+        let (node, mut took) = (&self.node, Duration::MAX);
         loop {
-            let store = &mut core.base().store;
-            let Some((batch, cases)) = store.take_batch() else {
-                if self.is_finishing.load(Ordering::Relaxed) {
+            self.gather().await;
+            let is_finishing = self.is_finishing.load(Ordering::Acquire);
+            let Some(taken) = self.take(&mut node.core.lock().base().store) else {
+                if is_finishing {
                     return Ok(());
                 }
-                node.work.wait(&mut core);
+                node.work.notified().await;
                 continue;
             };
-            let checkpoint = store.begin_checkpoint(false);
-            if node.is_crowded.swap(false, Ordering::Relaxed) {
-                node.progress.send_modify(|_| {});
-            }
-            let committed = MutexGuard::unlocked(&mut core, || {
-                let began = Instant::now();
-                batch.commit(&*node.disk)?;
-                node.progress.send_modify(|progress| progress.durable = batch.end());
-                node.watchers.announce(cases);
-                node.meters.note_commit(began.elapsed());
-                if checkpoint.is_some() {
-                    *self.checkpoint.lock() = checkpoint;
-                    keeper.unpark();
-                }
-                io::Result::Ok(())
-            });
-            match committed {
-                Ok(()) => core.base().store.batch_written(batch),
-                Err(error) => MutexGuard::unlocked(&mut core, || self.outlast_failure(&error, batch.start()))?,
+            let (own, start) = (self.clone(), taken.batch.start());
+            let is_quick = took < QUICK_COMMIT && taken.batch.bytes().len() <= QUICK_BATCH_BYTES;
+            let commit = move || taken.batch.commit(&*own.node.disk).map(|()| own.publish(taken));
+            match if is_quick { commit() } else { spawn_blocking(commit).await? } {
+                Ok(time) => took = time,
+                Err(error) => block_in_place(|| self.outlast_failure(&error, start, home))?,
             }
         }
     }
@@ -116,9 +112,18 @@ impl<C: Core> Shared<C> {
     /// Nothing of the failed batch was acknowledged, but memory is ahead of the disk, and an index that it has used
     /// could be used again for another entry. So the core is rebuilt from what is durable, and only reads until the
     /// batch has been cut off and the disk takes writes.
-    fn outlast_failure(&self, error: &io::Error, failed_at: Mark) -> Result<()> {
+    fn outlast_failure(&self, error: &io::Error, failed_at: Mark, home: &str) -> Result<()> {
         tracing::error!(%error, "cannot write the log; writes are refused until the disk takes them again");
-        self.reopen(false)?;
+        let reopen = |writing| {
+            self.keeper.hold_still(|| {
+                let mut core = self.node.core.lock();
+                let store = core.base().store.reopen(self.node.durable()).context("cannot open the log again")?;
+                *core = (self.open_core)(store, home)?;
+                self.begin_anew(core.base().store.written_end(), writing);
+                anyhow::Ok(())
+            })
+        };
+        reopen(Writing::Refused)?;
         let disk = &self.node.disk;
         let probe = || {
             disk.cut(failed_at)
@@ -127,72 +132,19 @@ impl<C: Core> Shared<C> {
         };
         // The zeros go again whether or not they fitted.
         while probe().and(disk.cut(failed_at)).is_err() {
-            if self.is_finishing.load(Ordering::Relaxed) {
-                return Err(anyhow!("stopped while the disk still took no writes"));
-            }
-            thread::sleep(PROBE_INTERVAL);
+            ensure!(!self.is_finishing.load(Ordering::Relaxed), "stopped while the disk still took no writes");
+            std::thread::sleep(PROBE_INTERVAL);
         }
         tracing::info!("the disk takes writes again");
-        self.reopen(true)
+        reopen(Writing::Freely)
     }
 
-    fn reopen(&self, is_writable: bool) -> Result<()> {
-        let (node, mut checkpoint) = (&self.node, self.checkpoint.lock());
-        *checkpoint = None;
-        let mut core = node.core.lock();
-        let store = core.base().store.reopen(node.durable()).context("cannot open the log again")?;
-        let progress =
-            Progress { opening: node.opening.fetch_add(1, Ordering::Relaxed) + 1, durable: store.written_end() };
-        *core = (self.open_core)(store)?;
-        node.is_writable.send_replace(is_writable);
-        node.is_crowded.store(false, Ordering::Relaxed);
-        node.progress.send_replace(progress);
+    /// Voids every ticket. Call it with the core locked.
+    pub fn begin_anew(&self, durable: Mark, writing: Writing) {
+        let node = &self.node;
+        node.writing.send_replace(writing);
+        node.pending_bytes.store(0, Ordering::Relaxed);
+        node.progress.send_replace(Progress { opening: node.opening.fetch_add(1, Ordering::Relaxed) + 1, durable });
         node.access_epoch.send_modify(|epoch| *epoch += 1);
-        Ok(())
-    }
-
-    fn keep_up(&self) {
-        let mut has_warned = false;
-        while !self.is_finishing.load(Ordering::Relaxed) {
-            thread::park_timeout(HIGH_WATER_INTERVAL);
-            self.write_checkpoint();
-            match self.node.mark_high_water(self.node.durable()) {
-                Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                    tracing::warn!(%error, "cannot write the high-water mark")
-                }
-                marked => has_warned = marked.is_err(),
-            }
-        }
-    }
-
-    fn write_checkpoint(&self) {
-        let mut due = self.checkpoint.lock();
-        if let Some(checkpoint) = due.take() {
-            let covered = checkpoint.write().inspect_err(|error| tracing::warn!(%error, "cannot write the index"));
-            self.node.step(|core, _| core.base().store.end_checkpoint(covered.ok()));
-        }
-    }
-}
-
-impl<C: Core> Node<C> {
-    fn durable(&self) -> Mark {
-        self.progress.borrow().durable
-    }
-
-    fn mark_high_water(&self, at_least: Mark) -> io::Result<()> {
-        let mut marked = self.marked.lock();
-        if *marked < at_least {
-            let durable = self.durable();
-            self.disk.set_high_water(durable)?;
-            *marked = durable;
-        }
-        Ok(())
-    }
-
-    /// Call it before this node's own validation leaves. A node that then loses what it signed knows it at its next
-    /// start, and does not take the loss for a torn end.
-    pub(super) async fn raise_high_water(self: &Arc<Self>) -> Result<(), Refusal> {
-        let (node, durable) = (self.clone(), self.durable());
-        Ok(tokio::task::spawn_blocking(move || node.mark_high_water(durable)).await.map_err(|_| stopping())??)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use caseledger_proto::{self as pb, ledger_server::LedgerServer};
+use caseledger_proto::{self as pb, node::ledger_server::LedgerServer};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{MESSAGE_BYTES_MAX, Node, Receipts, Stream, caller, lists, replay, submit};
@@ -42,9 +42,9 @@ fn writer<T>(request: &Request<T>) -> Result<Grant> {
 type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl<W: Writes> pb::ledger_server::Ledger for LedgerService<W> {
+impl<W: Writes> pb::node::ledger_server::Ledger for LedgerService<W> {
     type SubmitStreamStream = Stream<pb::SubmitStreamResponse>;
-    type ReplayStream = Stream<pb::ReplayResponse>;
+    type ReplayStream = Stream<pb::Packed>;
     type WatchCasesStream = Stream<pb::WatchCasesResponse>;
 
     async fn create_case(&self, request: Request<pb::CreateCaseRequest>) -> Answer<pb::CreateCaseResponse> {
@@ -56,10 +56,7 @@ impl<W: Writes> pb::ledger_server::Ledger for LedgerService<W> {
         Ok(Response::new(submit::one(&*self.0, writer(&request)?, request.into_inner()).await?))
     }
 
-    async fn submit_stream(
-        &self,
-        request: Request<Streaming<pb::SubmitStreamRequest>>,
-    ) -> Answer<Self::SubmitStreamStream> {
+    async fn submit_stream(&self, request: Request<Streaming<pb::Packed>>) -> Answer<Self::SubmitStreamStream> {
         Ok(Response::new(submit::many(self.0.clone(), writer(&request)?, request.into_inner())))
     }
 

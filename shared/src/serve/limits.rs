@@ -21,6 +21,9 @@ pub fn explain_undecoded(status: Status) -> Status {
         Code::InvalidArgument if status.message().contains("recursion limit") => {
             refusal!(TooDeep, "the JSON nests deeper than the limit of {NESTING_MAX} levels")
         }
+        Code::InvalidArgument if status.message() == caseledger_proto::TOO_MANY_PARTS => {
+            refusal!(TooLarge, "a Struct is over the limit of about 100,000 values; send it as `activity_json`")
+        }
         Code::InvalidArgument => refusal!(BadRequest, "{}", status.message()),
         _ => return status,
     };

@@ -7,7 +7,7 @@ use super::{
     parse_submission,
     wire::{
         entry_to_wire, optional_position, required, result_from_wire, results_to_wire, standing_from_wire,
-        standing_to_wire,
+        standing_to_wire, take_payload, verify_entry,
     },
 };
 use crate::{
@@ -105,13 +105,15 @@ pub fn up_from_wire(message: pb::ReplicaMessage, sender: &ActorId, now: Time) ->
 }
 
 /// `read` gives the entries that the message names.
-pub fn down_to_wire(message: ToReplica<Plan>, read: impl Fn(&Plan) -> Vec<Entry>, out: &mut Vec<pb::ManagerMessage>) {
-    let mut push = |kind| out.push(pb::ManagerMessage { kind: Some(kind) });
+pub fn down_to_wire<I: Iterator<Item = Entry>>(
+    message: ToReplica<Plan>,
+    read: impl FnOnce(Plan) -> I,
+    mut send: impl FnMut(pb::ManagerMessage),
+) {
+    let mut push = |kind| send(pb::ManagerMessage { kind: Some(kind) });
     match message {
         ToReplica::Seed(seed) => push(Down::Seed((&seed).into())),
-        ToReplica::Announce(plan) => {
-            read(&plan).into_iter().for_each(|entry| push(Down::Announce(entry_to_wire(entry, true))));
-        }
+        ToReplica::Announce(plan) => read(plan).for_each(|entry| push(Down::Announce(entry_to_wire(entry, true)))),
         ToReplica::ReadAnswer { case, verdict } => push(Down::ReadAnswer(pb::ReadAnswer {
             case_id: case.to_string(),
             standing: standing_to_wire(verdict.map(|(standing, _)| standing)),
@@ -155,7 +157,9 @@ pub fn down_from_wire(message: pb::ManagerMessage) -> Result<ToReplica> {
 }
 
 /// Fails only if the entry does not even name a case.
-pub fn announced(entry: pb::CaseLedgerEntry) -> Result<Announced> {
+pub fn announced(mut entry: pb::CaseLedgerEntry) -> Result<Announced> {
     let case = entry.case_id.parse()?;
-    Ok(Entry::try_from(entry).map(|entry| Box::new(Received::from(entry))).map_err(|fault| (case, fault)))
+    let received = take_payload(&mut entry)
+        .and_then(|text| Received::parse(case, text, |payload| verify_entry(case, entry, payload)));
+    Ok(received.map(Box::new).map_err(|fault| (case, fault)))
 }

@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
+    sync::Notify,
     time::MissedTickBehavior,
 };
 use tokio_rustls::TlsAcceptor;
@@ -23,14 +24,18 @@ use super::{
     Node,
     accept::{connections, tls_acceptor},
     auth::{AuthLayer, Gate},
+    caught_up::CaughtUp,
     commit::{Committer, OpenCore},
     dial::{DialArgs, FRAME_BYTES, KEEPALIVE},
     identity_files::{read_identity, read_revocation},
+    keeper::Keeper,
     limits::explain_response,
+    node::Writing,
     page,
     process::{LogArgs, Stop, random_uuid},
     quota::{Limited, Quotas},
     trust::TrustService,
+    turns::{SharedLog, Sharing},
 };
 use crate::{
     core::{Base, Core, Setup},
@@ -70,10 +75,22 @@ pub struct NodeArgs {
     pub log: LogArgs,
 }
 
+/// What only one of the services is told.
+pub enum Kind {
+    /// With the log that it shares with other managers, if any.
+    Manager(Option<Box<dyn SharedLog>>),
+    Replica {
+        manager: Manifest,
+        pins: Vec<Manifest>,
+    },
+}
+
 /// A node that has its folder, its core and its port, and is about to serve.
 pub struct Listener<C> {
     pub node: Arc<Node<C>>,
     open_core: OpenCore<C>,
+    home: String,
+    sharing: Option<Sharing>,
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
     identity_folder: PathBuf,
@@ -91,12 +108,11 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 impl<C: Core> Listener<C> {
-    /// A replica gives its manager's manifest, and those that it pins.
-    pub fn open(
+    pub async fn open(
         args: &NodeArgs,
         listen: SocketAddr,
         stop: Stop,
-        (manager, pins): (Option<Manifest>, Vec<Manifest>),
+        kind: Kind,
         open_core: fn(Base) -> Refused<C>,
     ) -> Result<Self> {
         let tls = args
@@ -112,24 +128,42 @@ impl<C: Core> Listener<C> {
         );
         let identity = read_identity(&args.identity)?;
         let revocations = args.revocation.iter().map(|path| read_revocation(path)).collect::<Result<_>>()?;
-        let folder = Folder::lock(&args.data)?;
-        let (store, identity_folder) = (folder.open_store()?, args.identity.clone());
+        let (manager, pins, log) = match kind {
+            Kind::Manager(log) => (None, Vec::new(), log),
+            Kind::Replica { manager, pins } => (Some(manager), pins, None),
+        };
+        let (folder, work) = (Folder::lock(&args.data)?, Arc::<Notify>::default());
+        let (shelf, mut sharing) = (folder.shelf(log.is_some())?, None);
+        let (store, home) = match log {
+            Some(log) => sharing.insert(Sharing { log, shelf }).join(work.clone()).await?,
+            None => (shelf.open_store()?, folder.home()?),
+        };
         let setup =
-            Setup { identity, node: folder.node_id(random_uuid())?, home: folder.home()?, manager, pins, revocations };
-        let open_core: OpenCore<C> = Box::new(move |store| {
+            Setup { identity, node: folder.node_id(random_uuid())?, home: String::new(), manager, pins, revocations };
+        let identity_folder = args.identity.clone();
+        let open_core: OpenCore<C> = Box::new(move |store, home| {
             let identity = read_identity(&identity_folder).unwrap_or_else(|_| setup.identity.clone());
-            Ok(open_core(Base::open(store, Setup { identity, ..setup.clone() })?)?)
+            Ok(open_core(Base::open(store, Setup { identity, home: home.into(), ..setup.clone() })?)?)
         });
-        let node = Arc::new(Node::new(open_core(store)?, stop.child_token()));
+        let node = Arc::new(Node::new(open_core(store, &home)?, work, sharing.is_some(), stop.child_token()));
         let socket = bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
-        Ok(Self { node, open_core, socket, tls, identity_folder: args.identity.clone(), _folder: folder })
+        Ok(Self {
+            node,
+            open_core,
+            home,
+            sharing,
+            socket,
+            tls,
+            identity_folder: args.identity.clone(),
+            _folder: folder,
+        })
     }
 
     /// Serves `routes`, with `Trust`, health, reflection and the pages, until the node is stopped. `services` names
     /// them, and `background` runs beside them.
     pub async fn serve(self, routes: Routes, services: &[&str], background: impl Future<Output = ()>) -> Result<()> {
-        let Self { node, open_core, socket, tls, identity_folder, _folder } = self;
-        let services = &[services, &[caseledger_proto::trust_server::SERVICE_NAME]].concat();
+        let Self { node, open_core, home, sharing, socket, tls, identity_folder, _folder } = self;
+        let services = &[services, &[caseledger_proto::node::trust_server::SERVICE_NAME]].concat();
         let (health, health_service) = tonic_health::server::health_reporter();
         report_health(&health, services, true).await;
         let (gate, quotas) = (Arc::new(Gate::new(node.clone())), Arc::<Quotas>::default());
@@ -140,7 +174,7 @@ impl<C: Core> Listener<C> {
             routes.into_axum_router().merge(page::routes(gate.clone(), tls.is_some())).fallback(page::fallback);
         // A query may hold a sign-in code, so only the path is traced.
         let span = |request: &http::Request<Body>| tracing::debug_span!("call", path = request.uri().path());
-        let limited = node.clone();
+        let (limited, catching_up) = (node.clone(), node.clone());
         let server = Server::builder()
             .accept_http1(true)
             .initial_stream_window_size(WINDOW_BYTES)
@@ -151,10 +185,20 @@ impl<C: Core> Listener<C> {
             .http2_keepalive_timeout(Some(2 * KEEPALIVE))
             .layer(TraceLayer::new_for_grpc().make_span_with(span).on_failure(()).on_body_chunk(()))
             .layer(MapResponseLayer::new(explain_response))
+            .layer(layer_fn(move |inner| CaughtUp { node: catching_up.clone(), inner }))
             .layer(AuthLayer(gate))
             .layer(layer_fn(move |inner| Limited { node: limited.clone(), quotas: quotas.clone(), inner }))
             .add_routes(routes.into());
-        let committer = Committer::start(node.clone(), open_core)?;
+        let committer = Arc::new(Committer {
+            node: node.clone(),
+            keeper: Keeper::start(node.clone())?,
+            open_core,
+            is_finishing: false.into(),
+        });
+        let ((), first_batch) = node.write(|_, _| ()).await?;
+        let committing = tokio::spawn(commit(committer.clone(), sharing, home));
+        // It holds what the flags have asked for, which a node that lost it would never do again.
+        node.settle(first_batch).await?;
         let actor = node.step(|core, _| core.base().actor().clone());
         tracing::info!(address = %socket.local_addr()?, %actor, "the {} is listening", C::SERVICE);
         let serving = async {
@@ -174,9 +218,9 @@ impl<C: Core> Listener<C> {
             }
         };
         let watching_the_disk = async {
-            let mut is_writable = node.is_writable.subscribe();
-            while is_writable.changed().await.is_ok() {
-                let is_serving = *is_writable.borrow_and_update();
+            let (mut writing, mut is_serving) = (node.writing.subscribe(), true);
+            while writing.wait_for(|writing| is_serving == (*writing == Writing::Refused)).await.is_ok() {
+                is_serving = !is_serving;
                 report_health(&health, services, is_serving).await;
             }
         };
@@ -192,9 +236,27 @@ impl<C: Core> Listener<C> {
             served = serving => served,
             () = grace => Ok(()),
         };
-        tokio::task::spawn_blocking(|| committer.finish()).await??;
+        let flushed = node.write(|core, _| core.flush()).await;
+        committer.is_finishing.store(true, Ordering::Release);
+        node.work.notify_one();
+        committing.await??;
+        tokio::task::spawn_blocking(move || committer.keeper.finish()).await??;
+        flushed?.0?;
         Ok(served?)
     }
+}
+
+/// Makes the node's batches durable. However that ends, the node stops, and nothing is left waiting.
+async fn commit<C: Core>(committer: Arc<Committer<C>>, sharing: Option<Sharing>, home: String) -> Result<()> {
+    let node = &committer.node;
+    let ended = match sharing.zip(node.wishes.as_ref()) {
+        Some((sharing, wishes)) => committer.take_turns(sharing, wishes).await,
+        None => committer.write_batches(&home).await,
+    };
+    node.stop.cancel();
+    let _core = node.core.lock();
+    committer.begin_anew(node.durable(), Writing::Refused);
+    ended
 }
 
 async fn report_health(health: &HealthReporter, services: &[&str], is_serving: bool) {
@@ -221,7 +283,7 @@ impl<C: Core> Node<C> {
         for count in (0..IDENTITY_CHECK_TICKS).cycle() {
             ticks.tick().await;
             if count == 0 {
-                self.notice_identity(identity_folder);
+                self.notice_identity(identity_folder).await;
             }
             // Damage has been named where it was found.
             if let Ok((Err(refusal), _)) = self.write(|core, now| core.tick(now)).await
@@ -233,10 +295,9 @@ impl<C: Core> Node<C> {
     }
 
     /// Takes up a rotated key. Files that do not fit each other are half-way through being replaced.
-    pub fn notice_identity(&self, folder: &Path) {
+    pub async fn notice_identity(&self, folder: &Path) {
         if let Ok(identity) = read_identity(folder)
-            && { *self.is_writable.borrow() }
-            && let Err(refusal) = self.step(|core, _| core.base().adopt(identity))
+            && let Ok((Err(refusal), _)) = self.write(|core, _| core.base().adopt(identity)).await
         {
             tracing::warn!("cannot use the new identity files: {refusal}");
         }

@@ -15,7 +15,7 @@ use prometheus::{
     exponential_buckets,
 };
 
-use super::auth::Gate;
+use super::{auth::Gate, node::Writing};
 use crate::{
     core::{Core, Measure, Purpose},
     refusal::Reason,
@@ -71,7 +71,11 @@ pub(super) async fn scrape<C: Core>(State(gate): State<Arc<Gate<C>>>, headers: H
         [&own[..], &core.measures()].concat()
     });
     measures.push(Measure("commits_total", "Batches written and synced.", node.meters.0.get_sample_count()));
-    measures.push(Measure("disk_failed", "1 while the disk takes no writes.", u64::from(!*node.is_writable.borrow())));
+    measures.push(Measure(
+        "disk_failed",
+        "1 while the disk or the database takes no writes.",
+        u64::from(node.writing() == Writing::Refused),
+    ));
     let encode = || {
         let registry = Registry::new_custom(Some("caseledger".into()), None)?;
         registry.register(Box::new(node.meters.0.clone()))?;

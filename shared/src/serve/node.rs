@@ -3,18 +3,21 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::{Poll, Waker},
+    time::Instant,
 };
 
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
 
 use super::{
+    commit::LARGE_BATCH_BYTES,
     metrics::Meters,
     page::Sessions,
     process::{Stop, now},
+    turns::Wishes,
     watch::Watchers,
 };
 use crate::{
@@ -43,19 +46,32 @@ pub(super) struct Progress {
     pub durable: Mark,
 }
 
+/// Whether a step may append. It changes only under the core's lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Writing {
+    Freely,
+    /// It is this node's turn at a shared log, as the log last confirmed at this time.
+    InTurn(Instant),
+    AfterWaiting,
+    /// The disk or the shared log has failed.
+    Refused,
+}
+
 pub struct Node<C> {
     pub(super) core: Mutex<C>,
     pub(super) disk: Arc<dyn Disk>,
-    /// Wakes the writer.
-    pub(super) work: Condvar,
+    /// Wakes the committer.
+    pub(super) work: Arc<Notify>,
+    /// As of the last step.
+    pub(super) pending_bytes: AtomicUsize,
     pub(super) progress: watch::Sender<Progress>,
     /// The same as in `progress`. It changes only under the core's lock.
     pub(super) opening: AtomicU64,
-    /// False from a failed write until the disk takes writes again. It changes only under the core's lock.
-    pub(super) is_writable: watch::Sender<bool>,
+    pub(super) writing: watch::Sender<Writing>,
+    /// Only where the log is shared.
+    pub(super) wishes: Option<Wishes>,
     /// The high-water mark on disk.
     pub(super) marked: Mutex<Mark>,
-    pub(super) is_crowded: AtomicBool,
     pub(super) watchers: Watchers,
     /// Rises whenever a token that counted may have stopped counting.
     pub(super) access_epoch: watch::Sender<u64>,
@@ -70,27 +86,47 @@ pub(super) fn stopping() -> Refusal {
 }
 
 impl<C: Core> Node<C> {
-    pub(super) fn new(mut core: C, stop: Stop) -> Self {
+    /// A node with a shared log starts in its turn.
+    pub(super) fn new(mut core: C, work: Arc<Notify>, is_shared: bool, stop: Stop) -> Self {
         let store = &core.base().store;
         let (disk, progress) =
             (store.disk().clone(), watch::Sender::new(Progress { opening: 0, durable: store.written_end() }));
-        let (work, opening, marked, is_crowded, watchers, access_epoch, meters, sessions, links) = Default::default();
-        let (core, is_writable) = (Mutex::new(core), watch::Sender::new(true));
+        let (pending_bytes, opening, marked, watchers, access_epoch, meters, sessions, links) = Default::default();
+        let writing = watch::Sender::new(if is_shared { Writing::InTurn(Instant::now()) } else { Writing::Freely });
+        let (core, wishes) = (Mutex::new(core), is_shared.then(Wishes::default));
         Self {
             core,
             disk,
             work,
+            pending_bytes,
             progress,
             opening,
-            is_writable,
+            writing,
+            wishes,
             marked,
-            is_crowded,
             watchers,
             access_epoch,
             meters,
             sessions,
             stop,
             links,
+        }
+    }
+
+    pub(super) fn writing(&self) -> Writing {
+        *self.writing.borrow()
+    }
+
+    pub(super) fn store_failure(&self) -> Refusal {
+        match self.wishes {
+            Some(_) => refusal!(
+                DatabaseAway,
+                "the manager's database is away, so the outcome of a write is unknown; retry with the same id"
+            ),
+            None => refusal!(
+                DiskFailed,
+                "this node cannot write to its disk, so the outcome of a write is unknown; retry with the same id"
+            ),
         }
     }
 
@@ -105,9 +141,7 @@ impl<C: Core> Node<C> {
         let base = core.base();
         let (end, pending_bytes, opening) =
             (base.store.end(), base.store.pending_bytes(), self.opening.load(Ordering::Relaxed));
-        if pending_bytes > PENDING_BYTES_MAX {
-            self.is_crowded.store(true, Ordering::Relaxed);
-        }
+        self.pending_bytes.store(pending_bytes, Ordering::Relaxed);
         if base.take_access_changed() {
             self.access_epoch.send_modify(|epoch| *epoch += 1);
         }
@@ -123,16 +157,21 @@ impl<C: Core> Node<C> {
         self.enter(step).0
     }
 
-    /// For a step that may append. It waits while too much is waiting for the disk.
+    /// For a step that may append. It waits while too much is waiting for the disk, and for its turn at a shared log.
     pub async fn write<T>(&self, step: impl FnOnce(&mut C, Now) -> T) -> Result<(T, Ticket)> {
         self.room().await;
-        let (result, ticket) = self.enter(|core, now| { *self.is_writable.borrow() }.then(|| step(core, now)));
-        Ok((
-            result.ok_or_else(|| {
-                refusal!(DiskFailed, "this node cannot write to its disk, and takes no write until it can")
-            })?,
-            ticket,
-        ))
+        let mut step = Some(step);
+        loop {
+            let (result, ticket) = self.enter(|core, now| match self.writing() {
+                Writing::Refused => Err(self.store_failure()),
+                Writing::AfterWaiting => Ok(None),
+                Writing::Freely | Writing::InTurn(_) => Ok(step.take().map(|step| step(core, now))),
+            });
+            match result? {
+                Some(result) => return Ok((result, ticket)),
+                None => self.await_turn().await,
+            }
+        }
     }
 
     pub async fn settle(&self, ticket: Ticket) -> Result<()> {
@@ -142,10 +181,7 @@ impl<C: Core> Node<C> {
         match reached.map(|progress| progress.opening == ticket.opening) {
             Ok(true) => Ok(()),
             _ if self.stop.is_cancelled() => Err(stopping()),
-            _ => Err(refusal!(
-                DiskFailed,
-                "a write to this node's disk has failed, so the outcome is unknown; retry with the same id"
-            )),
+            _ => Err(self.store_failure()),
         }
     }
 
@@ -175,8 +211,15 @@ impl<C: Core> Node<C> {
     }
 
     pub(super) async fn room(&self) {
-        if self.is_crowded.load(Ordering::Relaxed) {
-            _ = self.progress.subscribe().wait_for(|_| !self.is_crowded.load(Ordering::Relaxed)).await;
+        let pending_bytes = || self.pending_bytes.load(Ordering::Relaxed);
+        if pending_bytes() >= LARGE_BATCH_BYTES {
+            // The committer may be next in line on this very thread.
+            tokio::task::yield_now().await;
+            _ = self
+                .progress
+                .subscribe()
+                .wait_for(|_| pending_bytes() <= PENDING_BYTES_MAX || self.writing() == Writing::Refused)
+                .await;
         }
     }
 
@@ -188,12 +231,13 @@ impl<C: Core> Node<C> {
     }
 
     /// Reads durable entries with no lock held. Damage is reported to the store, which has it mended.
-    pub fn read(&self, plan: &Plan) -> Result<Vec<Entry>> {
-        plan.read(&*self.disk).inspect_err(|_| {
-            self.step(|core, _| {
-                _ = (plan.after + 1..=plan.through())
-                    .try_for_each(|index| core.base().store.entry(plan.case, index).map(drop))
-            });
-        })
+    pub fn read_each(&self, plan: Plan) -> impl Iterator<Item = Result<Entry>> {
+        let (case, first) = (plan.case, plan.after + 1);
+        let report = move |index| self.step(|core, _| core.base().store.entry(case, index));
+        plan.read(&*self.disk).zip(first..).map(move |(entry, index)| entry.inspect_err(|_| _ = report(index)))
+    }
+
+    pub fn read(&self, plan: Plan) -> Result<Vec<Entry>> {
+        self.read_each(plan).collect()
     }
 }

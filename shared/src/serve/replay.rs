@@ -7,7 +7,7 @@ use caseledger_proto as pb;
 use super::{
     Node, Stream,
     case_view::case_view,
-    wire::{entries_to_wire, index_and_hash},
+    wire::{entry_to_wire, index_and_hash},
 };
 use crate::{
     chain::{ActorId, CaseId, Hash, Position},
@@ -60,7 +60,7 @@ pub(super) fn replay<C: Core>(
     node: Arc<Node<C>>,
     actor: ActorId,
     request: pb::ReplayRequest,
-) -> Result<Stream<pb::ReplayResponse>> {
+) -> Result<Stream<pb::Packed>> {
     let case: CaseId = request.case_id.parse()?;
     let start = request.after.as_ref().map(index_and_hash).transpose()?.unwrap_or((-1, None));
     let limit = if request.limit == 0 { i32::MAX } else { start.0.saturating_add_unsigned(request.limit) };
@@ -87,8 +87,9 @@ pub(super) fn replay<C: Core>(
             }).await?;
             if std::mem::take(&mut is_first) || !plan.is_empty() {
                 after = plan.through();
-                let entries = entries_to_wire(node.read(&plan)?, request.exact);
-                yield pb::ReplayResponse { entries, ledger_position: Some(horizon.into()) };
+                let mut page = pb::Packed::new(&pb::ReplayResponse { entries: Vec::new(), ledger_position: Some(horizon.into()) }, plan.bytes() * 5 / 4);
+                node.read_each(plan).try_for_each(|entry| entry.map(|entry| page.push(&entry_to_wire(entry, request.exact))))?;
+                yield page;
             }
             if after >= horizon.index && after < last {
                 watch.moved().await;

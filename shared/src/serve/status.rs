@@ -28,7 +28,7 @@ impl Reason {
             PastTail => Code::OutOfRange,
             HistoryReplaced => Code::Aborted,
             RateLimited => Code::ResourceExhausted,
-            ManagerAway | Recovering | DiskFailed | Stopping => Code::Unavailable,
+            ManagerAway | Recovering | DiskFailed | DatabaseAway | Stopping => Code::Unavailable,
             Damaged => Code::DataLoss,
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use caseledger_proto::{self as pb, submit_request::Body};
-use futures_util::{StreamExt, future::BoxFuture};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture};
 use prost::Message;
 use tonic::{Status, Streaming};
 
@@ -23,10 +23,11 @@ use crate::{
     trust::Grant,
 };
 
-/// A batch ends with the act that takes it past this.
-pub const BATCH_BYTES_MAX: usize = 512 << 10;
+/// A batch ends with the act that takes it past this, so that it stays in the processor's cache from parse to log.
+const BATCH_BYTES: usize = 128 << 10;
+const _: () = assert!(BATCH_BYTES / Submission::OVERHEAD_BYTES <= BATCH_ACTS_MAX);
 /// How many of a stream's batches may await their receipts.
-const BATCHES_IN_FLIGHT: usize = 32;
+const BATCHES_IN_FLIGHT: usize = 16;
 const MISSED_ENTRIES_MAX: i32 = 100;
 const MISSED_BYTES_MAX: usize = 1 << 20;
 
@@ -64,7 +65,7 @@ pub(super) async fn one(writes: &impl Writes, caller: Grant, request: pb::Submit
         // The act is in the ledger whatever happens here, so its receipt goes out even if the entries cannot.
         let plan =
             writes.node().run(|core, _| core.base().store.plan(case, stamp.index, through, MISSED_BYTES_MAX)).await;
-        let missed = plan.and_then(|plan| writes.node().read(&plan)).unwrap_or_default();
+        let missed = plan.and_then(|plan| writes.node().read(plan)).unwrap_or_default();
         let mut bytes = 0;
         let fits = |entry: &pb::CaseLedgerEntry| {
             bytes += entry.encoded_len();
@@ -78,41 +79,45 @@ pub(super) async fn one(writes: &impl Writes, caller: Grant, request: pb::Submit
 pub(super) fn many<W: Writes>(
     writes: Arc<W>,
     caller: Grant,
-    requests: Streaming<pb::SubmitStreamRequest>,
+    mut requests: Streaming<pb::Packed>,
 ) -> Stream<pb::SubmitStreamResponse> {
     let batches = async_stream::try_stream! {
-        let mut arrivals = requests.ready_chunks(BATCH_ACTS_MAX);
-        while let Some(arrived) = arrivals.next().await {
-            let (mut acts, mut failure) = (Vec::new(), Ok(()));
-            for request in arrived {
-                match request {
-                    Ok(request) if failure.is_ok() => acts.extend(request.acts),
-                    request => failure = failure.and(request.map(drop)),
+        let (mut batch, mut bytes, mut time) = (Vec::new(), 0, Time::default());
+        let mut acts = pb::Packed::default().items();
+        let ended = loop {
+            let is_ready = bytes < BATCH_BYTES && match acts.next() {
+                Some(Ok(request)) => {
+                    time = if batch.is_empty() { now().wall } else { time };
+                    let act = parse(request, &caller.actor, time);
+                    bytes += act.bytes();
+                    batch.push(act);
+                    continue;
+                }
+                Some(Err(status)) => break Err(status),
+                None => true,
+            };
+            // A batch takes in what has already arrived, and waits for nothing.
+            let next = match batch.is_empty() {
+                true => Some(requests.next().await),
+                false => is_ready.then(|| requests.next().now_or_never()).flatten(),
+            };
+            match next {
+                Some(Some(Ok(request))) => acts = request.items(),
+                Some(end) => break end.transpose().map(drop),
+                None => {
+                    bytes = 0;
+                    yield writes.submit(&caller, std::mem::take(&mut batch)).await?;
                 }
             }
-            let mut acts = acts.into_iter();
-            while acts.len() > 0 {
-                yield writes.submit(&caller, next_batch(&mut acts, &caller.actor)).await?;
-            }
-            failure.map_err(explain_undecoded)?;
+        };
+        if !batch.is_empty() {
+            yield writes.submit(&caller, batch).await?;
         }
+        ended.map_err(explain_undecoded)?;
     };
     // A failure takes its place in line, so that the acts before it still get their results.
     let answers = batches.map(async |receipts: Result<Receipts, Status>| {
         Ok(pb::SubmitStreamResponse { results: results_to_wire(receipts?.await?) })
     });
     Box::pin(answers.buffered(BATCHES_IN_FLIGHT))
-}
-
-fn next_batch(acts: &mut std::vec::IntoIter<pb::SubmitRequest>, sender: &ActorId) -> Vec<Submission> {
-    let (mut batch, mut bytes, now) = (Vec::with_capacity(acts.len().min(BATCH_ACTS_MAX)), 0, now().wall);
-    while batch.len() < BATCH_ACTS_MAX
-        && bytes < BATCH_BYTES_MAX
-        && let Some(request) = acts.next()
-    {
-        let act = parse(request, sender, now);
-        bytes += act.draft.as_ref().map_or(0, |draft| draft.activity.as_str().len());
-        batch.push(act);
-    }
-    batch
 }

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use caseledger_proto::{self as pb, trust_server::TrustServer};
+use caseledger_proto::{self as pb, node::trust_server::TrustServer};
 use parking_lot::Mutex;
 use quick_cache::unsync::Cache;
 use tonic::{Request, Response, Status, Streaming};
@@ -54,7 +54,7 @@ impl<C: Core> TrustService<C> {
 type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl<C: Core> pb::trust_server::Trust for TrustService<C> {
+impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
     type GossipStream = Stream<pb::GossipBatch>;
     type ReadEvidenceStream = Stream<pb::ReadEvidenceResponse>;
 

@@ -5,7 +5,7 @@ use prost::Message;
 
 use super::payload::{struct_to_json, to_struct};
 use crate::{
-    chain::{Canonical, Entry, EntryFields, Hash, Position, Seed, Standing},
+    chain::{Canonical, CaseId, Entry, EntryFields, Hash, Position, Seed, Standing},
     protocol::Receipt,
     refusal,
     refusal::{Refusal, Result},
@@ -112,25 +112,33 @@ pub fn entries_to_wire(entries: Vec<Entry>, exact: bool) -> Vec<pb::CaseLedgerEn
     entries.into_iter().map(|entry| entry_to_wire(entry, exact)).collect()
 }
 
+pub(super) fn take_payload(entry: &mut pb::CaseLedgerEntry) -> Result<String> {
+    match required(entry.payload.take(), "payload_snapshot")? {
+        Payload::PayloadJson(text) => Ok(text),
+        Payload::PayloadSnapshot(object) => struct_to_json(&object),
+    }
+}
+
+/// Recomputes the hash.
+pub(super) fn verify_entry(case: CaseId, entry: pb::CaseLedgerEntry, payload: Canonical) -> Result<Entry> {
+    let fields = EntryFields {
+        case,
+        index: required(entry.log_index, "log_index")?,
+        object_id: entry.log_object_id,
+        semantic_type: entry.semantic_type,
+        received_at: entry.received_at.parse()?,
+        previous: entry.prev_log_hash.parse()?,
+        payload,
+    };
+    fields.verify(entry.entry_hash.parse()?)
+}
+
 impl TryFrom<pb::CaseLedgerEntry> for Entry {
     type Error = Refusal;
 
-    /// Recomputes the hash.
-    fn try_from(entry: pb::CaseLedgerEntry) -> Result<Self> {
-        let payload = match required(entry.payload, "payload_snapshot")? {
-            Payload::PayloadJson(text) => text,
-            Payload::PayloadSnapshot(object) => struct_to_json(&object)?,
-        };
-        let fields = EntryFields {
-            case: entry.case_id.parse()?,
-            index: required(entry.log_index, "log_index")?,
-            object_id: entry.log_object_id,
-            semantic_type: entry.semantic_type,
-            received_at: entry.received_at.parse()?,
-            previous: entry.prev_log_hash.parse()?,
-            payload: Canonical::parse(&payload)?,
-        };
-        fields.verify(entry.entry_hash.parse()?)
+    fn try_from(mut entry: pb::CaseLedgerEntry) -> Result<Self> {
+        let (payload, ()) = Canonical::take(take_payload(&mut entry)?, |_| ())?;
+        verify_entry(entry.case_id.parse()?, entry, payload)
     }
 }
 

@@ -45,7 +45,7 @@ pub struct Case {
     pub(super) confirmed: Option<Position>,
     /// The last record of the case, and the last that changed its state, if the index lacks them.
     changed: Option<Mark>,
-    state_changed: Option<Mark>,
+    pub(super) state_changed: Option<Mark>,
     has_moved: bool,
     used: u64,
 }

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use uuid::Uuid;
 
 use super::{
-    Disk, RetryKey, Store,
+    Disk, Mark, RetryKey, Store,
     cases::decode,
     index::key,
     log::{Location, split_record},
@@ -54,22 +54,22 @@ impl Plan {
         self.locations.iter().map(|location| location.bytes as usize).sum()
     }
 
-    pub fn read(&self, disk: &dyn Disk) -> Result<Vec<Entry>> {
-        let is_near = |a: &Location, b: &Location| {
-            b.at.0.checked_sub(a.at.0 + u64::from(a.bytes)).is_some_and(|gap| gap <= READ_GAP_BYTES_MAX)
-        };
-        let (mut entries, mut span) = (Vec::with_capacity(self.locations.len()), Vec::new());
-        for run in self.locations.chunk_by(is_near) {
-            let (start, last) = (run[0].at, run[run.len() - 1]);
-            span.resize((last.at.0 - start.0) as usize + last.bytes as usize, 0);
-            disk.read(start, &mut span)
-                .map_err(|_| damaged(self.case, self.after + 1 + entries.len() as i32, run[0]))?;
-            for location in run {
-                let bytes = &span[(location.at.0 - start.0) as usize..];
-                entries.push(decode_entry(bytes, self.case, self.after + 1 + entries.len() as i32, *location)?);
+    /// The entries, one at a time, so that each is used while the processor's cache still holds it.
+    pub fn read(self, disk: &dyn Disk) -> impl Iterator<Item = Result<Entry>> {
+        let (mut span_at, mut span, mut span_last) = (Mark::default(), Vec::new(), None);
+        (0..self.locations.len()).map(move |place| {
+            let (location, index) = (self.locations[place], self.after + 1 + place as i32);
+            if span_last < Some(place) {
+                let is_near = |[a, b]: &&[Location; 2]| {
+                    b.at.0.checked_sub(a.end().0).is_some_and(|gap| gap <= READ_GAP_BYTES_MAX)
+                };
+                let last = place + self.locations[place..].array_windows().take_while(is_near).count();
+                span.resize((self.locations[last].end().0 - location.at.0) as usize, 0);
+                disk.read(location.at, &mut span).map_err(|_| damaged(self.case, index, location))?;
+                (span_at, span_last) = (location.at, Some(last));
             }
-        }
-        Ok(entries)
+            decode_entry(&span[(location.at.0 - span_at.0) as usize..], self.case, index, location)
+        })
     }
 }
 

@@ -61,6 +61,15 @@ impl Files {
         Ok(Self { folder: folder.to_owned(), segments: Cache::new(64), file_end: Mutex::default(), high_water })
     }
 
+    /// Moves the log to `to`, and starts an empty one.
+    pub(super) fn move_log(&self, to: &Path) -> io::Result<()> {
+        self.set_high_water(Mark::default())?;
+        fs::rename(self.folder.join("log"), to)?;
+        self.segments.clear();
+        *self.file_end.lock() = Mark::default();
+        private_dir(&self.folder.join("log"))
+    }
+
     fn path(&self, segment: u32) -> PathBuf {
         self.folder.join("log").join(Mark::start_of(segment).file_name())
     }
@@ -90,6 +99,10 @@ impl Disk for Files {
 
     fn write(&self, at: Mark, bytes: &[u8]) -> io::Result<()> {
         if at.offset() == 0 {
+            // A copy of a shared log is synced only now and then, and then only its last segment.
+            if let Some(Ok(before)) = at.segment().checked_sub(1).map(|segment| self.segment(segment)) {
+                before.sync_data()?;
+            }
             private_file(&self.path(at.segment()))?;
             sync_parent(&self.path(at.segment()))?;
         }

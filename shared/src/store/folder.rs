@@ -18,6 +18,20 @@ use super::{
 };
 use crate::chain::NodeId;
 
+/// The file that marks a folder whose log is not the truth.
+const HOLDING: &str = "holding";
+const MOVED: &str = "moved to ";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Holding {
+    Nothing,
+    Log,
+    /// A copy of a shared log.
+    Copy,
+    /// A log that has been moved to this shared one.
+    Moved(String),
+}
+
 pub struct Folder {
     path: PathBuf,
     _lock: File,
@@ -52,15 +66,41 @@ impl Folder {
         Ok(format!("{}-{}", log.ino(), born.as_nanos()))
     }
 
-    pub fn open_store(&self) -> Result<Store> {
-        let (disk, path) = (Arc::new(Files::open(&self.path)?), self.path.join("index"));
+    pub fn holding(&self) -> Result<Holding> {
+        Ok(match fs::read_to_string(self.path.join(HOLDING)) {
+            Ok(text) => text.trim().strip_prefix(MOVED).map_or(Holding::Copy, |to| Holding::Moved(to.into())),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            Err(_) if self.log_bytes()? == 0 => Holding::Nothing,
+            Err(_) => Holding::Log,
+        })
+    }
+
+    pub fn mark_moved(&self, to: &str) -> io::Result<()> {
+        write_private(&self.path.join(HOLDING), format!("{MOVED}{to}\n").as_bytes())
+    }
+
+    /// With `is_copy`, the truth is in a shared log.
+    pub fn shelf(&self, is_copy: bool) -> Result<Shelf> {
+        let folder = self.path.display();
+        match (self.holding()?, is_copy) {
+            (Holding::Moved(_), _) => {
+                bail!("the ledger in {folder} has been moved to PostgreSQL; use --store and a new data folder")
+            }
+            (Holding::Log, true) => {
+                bail!("{folder} holds a ledger of its own; move it with `caseledger move`, or use a new data folder")
+            }
+            (Holding::Copy, false) => bail!("{folder} holds only a copy of a ledger in PostgreSQL; give --store"),
+            (Holding::Nothing, true) => write_private(&self.path.join(HOLDING), b"a copy of a ledger in PostgreSQL\n")?,
+            _ => {}
+        }
+        let (files, path) = (Arc::new(Files::open(&self.path)?), self.path.join("index"));
         // The index's library picks its own file modes, and a restored log may have come with others.
         private_dir(&path)?;
         for folder in [&path, &self.path.join("log")] {
             fs::set_permissions(folder, Permissions::from_mode(0o700))?;
         }
         let index = match FjallIndex::open(&path) {
-            Ok(index) if Store::index_fits(&*disk, &index) => index,
+            Ok(index) if Store::index_fits(&*files, &index) => index,
             unfit => {
                 drop(unfit);
                 tracing::warn!("the index does not fit the log, and is rebuilt");
@@ -69,8 +109,7 @@ impl Folder {
                 FjallIndex::open(&path)?
             }
         };
-        let store = Store::open(disk, Arc::new(index), Tuning::default());
-        store.with_context(|| format!("cannot open the log in {}", self.path.display()))
+        Ok(Shelf { path: self.path.clone(), files, index: Arc::new(index) })
     }
 
     pub fn log_bytes(&self) -> Result<u64> {
@@ -84,6 +123,29 @@ impl Folder {
             Arc::new(FjallIndex::open(scratch)?),
             Tuning::default(),
         )
+    }
+}
+
+/// A folder's log and index, from which a store can be opened.
+pub struct Shelf {
+    path: PathBuf,
+    files: Arc<Files>,
+    index: Arc<FjallIndex>,
+}
+
+impl Shelf {
+    pub fn open_store(&self) -> Result<Store> {
+        let store = Store::open(self.files.clone(), self.index.clone(), Tuning::default());
+        store.with_context(|| format!("cannot open the log in {}", self.path.display()))
+    }
+
+    /// Starts again with no log, and returns where the old one is kept.
+    pub fn set_aside(&self) -> Result<PathBuf> {
+        let mut names = (1..).map(|number| self.path.join(format!("log-set-aside-{number}")));
+        let kept = names.find(|name| !name.exists()).unwrap_or_default();
+        self.index.clear()?;
+        self.files.move_log(&kept)?;
+        Ok(kept)
     }
 }
 

@@ -76,6 +76,10 @@ impl FjallIndex {
         };
         Ok(Self { rows: database.keyspace("rows", options).map_err(io::Error::other)?, _database: database })
     }
+
+    pub fn clear(&self) -> io::Result<()> {
+        self.rows.clear().map_err(io::Error::other)
+    }
 }
 
 fn row(guard: Guard) -> io::Result<Row> {

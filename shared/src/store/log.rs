@@ -23,9 +23,15 @@ pub(super) struct Location {
     pub bytes: u32,
 }
 
+impl Location {
+    pub fn end(self) -> Mark {
+        self.at + self.bytes as usize
+    }
+}
+
 /// A batch's header and its place. It tells one log from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Seal {
+pub struct Seal {
     pub at: Mark,
     pub header: [u8; BATCH_HEADER_BYTES],
 }
@@ -65,6 +71,17 @@ impl Seal {
     pub fn end(&self) -> Mark {
         self.at + BATCH_HEADER_BYTES + self.body_bytes()
     }
+
+    /// Where the records of `body` lie, if it is the whole of this batch.
+    pub(super) fn locate(&self, mut body: &[u8]) -> Option<Vec<Location>> {
+        let (mut records, mut at, mut digest) = (Vec::new(), self.at + BATCH_HEADER_BYTES, crc32fast::Hasher::new());
+        while let Some((checksum, record)) = split_record(&mut body) {
+            records.push(Location { at, bytes: (RECORD_HEADER_BYTES + record.len()) as u32 });
+            digest.update(&checksum);
+            at = at + RECORD_HEADER_BYTES + record.len();
+        }
+        (at == self.end() && body.is_empty() && digest.finalize() == self.digest()).then_some(records)
+    }
 }
 
 /// Splits off the first record of `bytes`, if it is whole, and returns its checksum and its body.
@@ -83,10 +100,25 @@ pub(super) fn split_record<'a>(bytes: &mut &'a [u8]) -> Option<([u8; 4], &'a [u8
 #[derive(Clone)]
 pub struct Batch {
     at: Mark,
+    seal: Seal,
     bytes: Arc<Vec<u8>>,
 }
 
 impl Batch {
+    /// Takes a batch that another node wrote. Its records are checked when a store takes it in.
+    pub fn copied(seal: Seal, bytes: Vec<u8>) -> Self {
+        let is_first = seal.at.offset() == SEGMENT_HEADER_BYTES as u64;
+        Self { at: if is_first { Mark::start_of(seal.at.segment()) } else { seal.at }, seal, bytes: Arc::new(bytes) }
+    }
+
+    pub fn seal(&self) -> Seal {
+        self.seal
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn start(&self) -> Mark {
         self.at
     }
@@ -153,10 +185,14 @@ impl Log {
         Location { at: self.pending_at + start, bytes: (self.pending.len() - start) as u32 }
     }
 
+    /// Where the next batch will start.
+    pub fn next_start(&self) -> Mark {
+        let is_full = self.pending_at.offset() >= self.segment_bytes.into();
+        if is_full { Mark::start_of(self.pending_at.segment() + 1) } else { self.pending_at }
+    }
+
     fn begin_batch(&mut self) {
-        if self.pending_at.offset() >= self.segment_bytes.into() {
-            self.pending_at = Mark::start_of(self.pending_at.segment() + 1);
-        }
+        self.pending_at = self.next_start();
         if self.pending_at.offset() == 0 {
             self.pending.extend(SEGMENT_MAGIC);
             self.pending.extend(FORMAT_VERSION.to_le_bytes());
@@ -174,7 +210,7 @@ impl Log {
         let seal =
             Seal::new(self.pending_at + header_at, body.len() as u32, std::mem::take(&mut self.digest).finalize());
         header.copy_from_slice(&seal.header);
-        self.writing = Some(Batch { at: self.pending_at, bytes: Arc::new(bytes) });
+        self.writing = Some(Batch { at: self.pending_at, seal, bytes: Arc::new(bytes) });
         self.resume_after(seal);
         self.writing.clone()
     }

@@ -95,7 +95,11 @@ impl Store {
                     }
                     if reported - scan.remaining_bytes() >= PROGRESS_STEP_BYTES {
                         reported = scan.remaining_bytes();
-                        tracing::info!("indexing the log: {}% of {} MiB", 100 - reported * 100 / total, total >> 20);
+                        tracing::info!(
+                            "indexing the log: {}% of {} MiB",
+                            100 - reported * 100 / total,
+                            total.div_ceil(1 << 20)
+                        );
                     }
                 }
                 Found::Damage { from, to } => {
@@ -130,15 +134,17 @@ impl Store {
 
     fn replay_all(&mut self, scan: &Scan<'_>) -> Result<()> {
         for (location, body) in scan.records() {
-            self.replay(location, body).with_context(|| format!("the record at {}", location.at))?;
+            let replayed =
+                Record::decode(body).context("is of no known kind").and_then(|record| self.replay(location, record));
+            replayed.with_context(|| format!("the record at {}", location.at))?;
         }
         self.touched.clear();
         self.take_moved();
         Ok(())
     }
 
-    fn replay(&mut self, location: Location, body: &[u8]) -> Result<()> {
-        match Record::decode(body).context("is of no known kind")? {
+    pub(super) fn replay(&mut self, location: Location, record: Record<'_>) -> Result<()> {
+        match record {
             Record::Seed(seed) => self.index_seed(seed, location.at),
             Record::Entry(stored) => self.replay_entry(&stored, location)?,
             Record::Mend(stored) => _ = self.index_mend(&stored, location)?,

@@ -145,15 +145,7 @@ impl<'a> Scan<'a> {
         };
         self.body.resize(seal.body_bytes(), 0);
         self.disk.read(body_at, &mut self.body)?;
-        self.records.clear();
-        let (mut rest, mut at, mut digest) = (&self.body[..], body_at, crc32fast::Hasher::new());
-        while let Some((checksum, body)) = split_record(&mut rest) {
-            let bytes = RECORD_HEADER_BYTES + body.len();
-            self.records.push(Location { at, bytes: bytes as u32 });
-            digest.update(&checksum);
-            at = at + bytes;
-        }
-        Ok((rest.is_empty() && digest.finalize() == seal.digest()).then_some(seal))
+        Ok(seal.locate(&self.body).map(|records| self.records = records).map(|()| seal))
     }
 
     /// Looks on from `from` for a whole batch. Failing that, finds where the last byte that is not zero ends.

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use crate::disk::{FakeDisk, FakeIndex};
 
 /// Small enough that a short run rolls segments, checkpoints and evicts cases.
-const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
+pub const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
 
 pub struct Machine<C, Output> {
     pub identity: Identity,

@@ -227,7 +227,11 @@ impl World {
                 ManagerOutput::Link(place, id, messages, gossip) => {
                     let mut encoded = Vec::new();
                     messages.into_iter().for_each(|message| {
-                        down_to_wire(message, |plan| plan.read(&*self.manager.disk).unwrap(), &mut encoded)
+                        down_to_wire(
+                            message,
+                            |plan| plan.read(&*self.manager.disk).map(Result::unwrap),
+                            |message| encoded.push(message),
+                        )
                     });
                     if let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) {
                         link.down.extend(encoded);

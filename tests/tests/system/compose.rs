@@ -67,7 +67,7 @@ impl Compose {
         Client::new(DialArgs::default().endpoint(&format!("http://{address}")).unwrap().connect_lazy(), token)
     }
 
-    async fn replicas(&self, count: usize, token: &str) -> Vec<Client> {
+    pub async fn replicas(&self, count: usize, token: &str) -> Vec<Client> {
         self.healthy("replica", count)
             .await
             .iter()

@@ -109,7 +109,7 @@ fn check_trace(trace: &str) -> usize {
 #[tokio::test]
 #[ignore = "needs strace"]
 async fn no_receipt_and_no_entry_leaves_a_node_before_its_sync() {
-    let (mut cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (mut cluster, vendor, direct) = Cluster::embedded_with_vendor().await;
     let case = direct.create("traced").await;
     cluster.manager.stop().await;
     let mut replica = cluster.replica_via(&vendor, &cluster.manager.url);
@@ -149,7 +149,7 @@ async fn no_receipt_and_no_entry_leaves_a_node_before_its_sync() {
 
 #[tokio::test]
 async fn a_torn_last_batch_is_cut_off_kept_and_logged() {
-    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (mut cluster, vendor, client) = Cluster::embedded_with_vendor().await;
     let chain = Chain::with_notes(&client, 3).await;
     cluster.manager.stop().await;
     let log = fs::read(cluster.manager.first_segment()).unwrap();
@@ -177,7 +177,7 @@ async fn a_torn_last_batch_is_cut_off_kept_and_logged() {
 
 #[tokio::test]
 async fn a_folder_that_is_in_use_or_anothers_or_newer_is_refused() {
-    let (mut cluster, vendor, _) = Cluster::with_vendor().await;
+    let (mut cluster, vendor, _) = Cluster::embedded_with_vendor().await;
     let data = cluster.manager.data.clone();
     assert!(
         Node::new("case-manager", &cluster.operator, data.clone())
@@ -198,7 +198,7 @@ async fn a_folder_that_is_in_use_or_anothers_or_newer_is_refused() {
 
 #[tokio::test]
 async fn a_lost_or_ruined_index_is_rebuilt_from_the_log() {
-    let (cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (cluster, vendor, direct) = Cluster::embedded_with_vendor().await;
     let chain = Chain::with_notes(&direct, 600).await;
     let mut replica = cluster.replica(&vendor).await;
     replica.client(&vendor).reaches(&chain.case, chain.tail()).await;
@@ -221,7 +221,7 @@ async fn a_lost_or_ruined_index_is_rebuilt_from_the_log() {
 
 #[tokio::test]
 async fn data_and_keys_are_readable_by_their_owner_alone() {
-    let (cluster, vendor, _) = Cluster::with_vendor().await;
+    let (cluster, vendor, _) = Cluster::embedded_with_vendor().await;
     let data = &cluster.manager.data;
     for path in [
         data.clone(),

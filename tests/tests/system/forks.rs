@@ -81,13 +81,13 @@ async fn a_manager_that_signs_two_histories_is_caught_and_no_signed_entry_is_giv
         assert_refused(client.submit(case, &note("no")).await, Code::FailedPrecondition, "FORKED", "two histories");
         assert!(verdict(&vendor, &replica, case, &[]).contains("FORK confirmed"));
 
-        // Evidence with an entry taken out proves nothing.
+        // Evidence with an entry taken out proves nothing, unless the export's own chain shows the same.
         if length != 3 {
             let file = replica.data.with_extension("jsonl");
             let text = fs::read_to_string(&file).unwrap();
             fs::write(&file, text.trim_end().rsplit_once('\n').unwrap().0).unwrap();
             let (_, said) = fail(command(program("caseledger")).arg("verify").arg(file));
-assert!(said.contains("does not show a fork"), "{said}");
+            assert!(said.contains(if length < 3 { "does not show a fork" } else { "FORK confirmed" }), "{said}");
         }
     }
 }

@@ -118,3 +118,31 @@ async fn an_activity_comes_back_with_every_member_and_value() {
     assert!(matches!(snapshots[1].payload, Some(Payload::PayloadSnapshot(_))));
     assert_eq!(client.deliver(&snapshots[1]).await, pb::Outcome::AlreadyStored);
 }
+
+/// What each is, a request, and the reason for which it is refused.
+pub fn past_each_limit(case: &str) -> Vec<(&'static str, pb::SubmitRequest, &'static str)> {
+    let as_struct =
+        |activity| pb::SubmitRequest { case_id: case.into(), body: Some(Body::Activity(activity)), exact: false };
+    let values =
+        vec![
+            Value { kind: Some(Kind::StructValue(Struct { fields: [(String::new(), Value::default())].into() })) };
+            1_000_000
+        ];
+    let list = Value { kind: Some(Kind::ListValue(prost_types::ListValue { values })) };
+    vec![
+        ("a large activity", Client::request(case, &note(&"x".repeat(3 << 20))), "TOO_LARGE"),
+        ("a large message", Client::request(case, &"x".repeat(9 << 20)), "TOO_LARGE"),
+        ("deep JSON", Client::request(case, &"[".repeat(1 << 20)), "TOO_DEEP"),
+        ("a deep Struct", as_struct(nested_struct(60)), "TOO_DEEP"),
+        ("a Struct of a million objects", as_struct(Struct { fields: [("a".into(), list)].into() }), "TOO_LARGE"),
+    ]
+}
+
+#[tokio::test]
+async fn a_message_that_would_unfold_into_much_memory_is_refused_before_it_does() {
+    let (cluster, _, client) = Cluster::with_vendor().await;
+    let (_, request, reason) = past_each_limit(&client.create("limits").await).pop().unwrap();
+    assert_refused(client.ledger().submit(request.clone()).await, Code::InvalidArgument, reason, "100,000 values");
+    assert_refused(client.submit_all(vec![request]).await, Code::InvalidArgument, reason, "100,000 values");
+    assert!(cluster.manager.memory_kib("VmHWM") < 200 << 10);
+}

@@ -1,0 +1,129 @@
+//! Connecting to PostgreSQL: TLS, the session's settings, and the schema's migrations.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use caseledger_shared::serve::dial::{DIAL_TIMEOUT, DialArgs};
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+use tokio::sync::Notify;
+use tokio_postgres::{
+    AsyncMessage, Client, Config,
+    config::{Host, SslMode, TargetSessionAttrs},
+};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::task::AbortOnDropHandle;
+
+/// Never change one that has been released; add another.
+const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+/// The advisory lock under which the schema changes.
+const SCHEMA_LOCK: i64 = 0x636c_0001;
+
+/// A commit is synchronous whatever the server's default. Only `remote_apply` waits for more than `on` does.
+const SESSION: &str = "
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply';
+    SET default_transaction_isolation = 'read committed';
+    SET lock_timeout = '1s';
+    SET statement_timeout = 0;
+    LISTEN caseledger";
+
+/// It holds a password, and so has no `Debug`.
+pub(super) struct Address {
+    config: Config,
+    tls: MakeRustlsConnect,
+}
+
+pub(super) struct Connection {
+    pub client: Client,
+    _driver: AbortOnDropHandle<()>,
+}
+
+impl Address {
+    pub fn new(url: &str, dial: &DialArgs) -> Result<Self> {
+        // The parser's errors may quote any part of the URL.
+        let mut config: Config = url.parse().map_err(|_| {
+            anyhow!("--store is not a URL such as postgres://user:password@host/database; `sslmode` may be `require` or `disable`")
+        })?;
+        let is_near = |host: &Host| match host {
+            Host::Tcp(name) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()),
+            Host::Unix(_) => true,
+        };
+        let may_be_plain = dial.plaintext
+            || config.get_hosts().iter().all(is_near) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
+        ensure!(
+            may_be_plain || config.get_ssl_mode() != SslMode::Disable,
+            "refusing to reach the database in plaintext, since it is not on loopback; use TLS, or --plaintext on a network that you trust"
+        );
+        // The usual default would let whoever is in between choose plaintext.
+        if config.get_ssl_mode() == SslMode::Prefer {
+            config.ssl_mode(if may_be_plain { SslMode::Disable } else { SslMode::Require });
+        }
+        config
+            .application_name("caseledger")
+            .connect_timeout(DIAL_TIMEOUT)
+            .target_session_attrs(TargetSessionAttrs::ReadWrite);
+        config.keepalives_idle(Duration::from_secs(5));
+
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &dial.tls_ca {
+            Some(path) => CertificateDer::pem_file_iter(path)
+                .and_then(Iterator::collect)
+                .with_context(|| path.display().to_string())?,
+            None if config.get_ssl_mode() == SslMode::Disable => Vec::new(),
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?;
+        Ok(Self { config, tls: MakeRustlsConnect::new(tls.with_root_certificates(roots).with_no_client_auth()) })
+    }
+
+    pub async fn connect(&self, moved: Arc<Notify>, may_create: bool) -> Result<Connection> {
+        let (mut client, mut connection) =
+            self.config.connect(self.tls.clone()).await.context("cannot connect to the database")?;
+        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Some(Ok(message)) = std::future::poll_fn(|context| connection.poll_message(context)).await {
+                if matches!(message, AsyncMessage::Notification(_)) {
+                    moved.notify_one();
+                }
+            }
+            moved.notify_one();
+        }));
+        migrate(&mut client, may_create).await?;
+        client.batch_execute(SESSION).await?;
+        ensure!(
+            client.query_one("SELECT current_setting('fsync')::bool", &[]).await?.get::<_, bool>(0),
+            "the database runs with fsync off, so it could lose what it has acknowledged"
+        );
+        Ok(Connection { client, _driver: driver })
+    }
+}
+
+async fn migrate(client: &mut Client, may_create: bool) -> Result<()> {
+    let change =
+        client.build_transaction().isolation_level(tokio_postgres::IsolationLevel::ReadCommitted).start().await?;
+    change.execute("SELECT pg_advisory_xact_lock($1)", &[&SCHEMA_LOCK]).await?;
+    // A table that is made here would get in the way of a restore.
+    let has_schema: bool =
+        change.query_one("SELECT to_regclass('caseledger_migrations') IS NOT NULL", &[]).await?.get(0);
+    ensure!(
+        has_schema || may_create,
+        "the database is empty; restore it, or start with a new data folder and --recover"
+    );
+    change.batch_execute("CREATE TABLE IF NOT EXISTS caseledger_migrations (version int PRIMARY KEY)").await?;
+    let version: i32 =
+        change.query_one("SELECT coalesce(max(version), 0) FROM caseledger_migrations", &[]).await?.get(0);
+    let due = MIGRATIONS.get(version as usize..).with_context(|| {
+        format!(
+            "the database has schema version {version}, and this release reads up to {}; upgrade it",
+            MIGRATIONS.len()
+        )
+    })?;
+    for (version, migration) in (version + 1..).zip(due) {
+        change.batch_execute(migration).await?;
+        change.execute("INSERT INTO caseledger_migrations VALUES ($1)", &[&version]).await?;
+    }
+    Ok(change.commit().await?)
+}

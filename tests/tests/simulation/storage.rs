@@ -1,0 +1,129 @@
+//! The store on a disk that tears, rots and fails, at every place that it can.
+
+use std::sync::Arc;
+
+use case_manager::core::{Manager, NewCase};
+use caseledger_shared::{
+    case::Draft,
+    chain::{CaseId, Entry, Now},
+    core::Core,
+    store::{Disk, Findings, Mark, Store},
+    trust::{Identity, Manifest, Policy, SecretKey},
+};
+use uuid::Uuid;
+
+use crate::{
+    disk::{FakeDisk, FakeIndex, Platters},
+    machine::{Machine, TUNING},
+};
+
+const CASE: CaseId = CaseId(Uuid::from_u128(1));
+
+/// A manager's log of two segments, with one entry in each batch.
+struct Written {
+    disk: Platters,
+    entries: Vec<Entry>,
+    last_batch: Mark,
+}
+
+fn write_log() -> Written {
+    let ([master, signing], now) = ([[1; 32], [2; 32]].map(SecretKey::from_seed), Now::default());
+    let manifest = Manifest::issue("https://manager.example".parse().unwrap(), &master, 1, &signing, Policy::default());
+    let mut machine = Machine::<Manager, ()>::new(Identity::new(manifest.unwrap(), signing).unwrap(), Uuid::nil());
+    machine.boot(None, |base| Manager::open(base, now).unwrap());
+    let (actor, mut last_batch) = (machine.identity.actor().clone(), Mark::default());
+    let new = NewCase { case: CASE, name: "stored".into(), id: None, owner: None, owner_roles: Vec::new() };
+    machine.core.as_mut().unwrap().create_case(&actor, new, now).unwrap();
+    for number in 1..60 {
+        machine.commit();
+        let (manager, note) = (machine.core.as_mut().unwrap(), r#"{"type":"Add","object":{"type":"Note"}}"#);
+        last_batch = manager.base().store.end();
+        let draft = Draft::parse(CASE, note, &actor, now.wall, || Uuid::from_u128(number)).unwrap();
+        manager.submit(&actor, None, vec![draft.into()], now).pop().unwrap().unwrap();
+    }
+    machine.commit();
+    machine.disk.set_high_water(last_batch).unwrap();
+    let entries =
+        (0..60).map(|index| machine.core.as_mut().unwrap().base().store.entry(CASE, index).unwrap()).collect();
+    assert_eq!(last_batch.segment(), 1);
+    Written { disk: machine.disk.0.lock().clone(), entries, last_batch }
+}
+
+impl Written {
+    fn end(&self, segment: u32) -> usize {
+        self.disk.segments[&segment].0.len()
+    }
+
+    /// Opens a harmed copy. Returns what was found and how many entries can be read, each of which must be true.
+    fn reopen(&self, segment: u32, harm: impl FnOnce(&mut Vec<u8>)) -> (Findings, usize, Platters) {
+        let disk = Arc::new(FakeDisk(self.disk.clone().into()));
+        harm(&mut disk.0.lock().segments.get_mut(&segment).unwrap().0);
+        let mut store = Store::open(disk.clone(), Arc::new(FakeIndex::default()), TUNING).unwrap();
+        let read = self.entries.iter().filter_map(|entry| Some((store.entry(CASE, entry.index).ok()?, entry)));
+        let count = read.inspect(|(read, written)| assert_eq!(read, *written)).count();
+        (store.take_findings(), count, disk.0.lock().clone())
+    }
+
+    /// Harm at `at` must be named, and cost no more than the `reach` entries that it touches.
+    fn assert_named(&self, at: Mark, reach: usize, harm: impl FnOnce(&mut Vec<u8>)) {
+        let (findings, count, _) = self.reopen(at.segment(), harm);
+        assert!(findings.damage.iter().any(|(from, to)| (*from..*to).contains(&at)), "{at}: {findings:?}");
+        assert!(count + reach >= self.entries.len(), "{at} costs {} entries", self.entries.len() - count);
+    }
+}
+
+#[test]
+fn a_last_batch_that_is_cut_at_any_byte_costs_nothing_that_was_acknowledged() {
+    let log = write_log();
+    for cut in log.last_batch.offset() as usize + 1..log.end(1) {
+        for is_zeroed in [false, true] {
+            let (findings, count, disk) =
+                log.reopen(1, |bytes| if is_zeroed { bytes[cut..].fill(0) } else { bytes.truncate(cut) });
+            assert!(findings.damage.is_empty() && count == log.entries.len() - 1, "cut at {cut}");
+            assert_eq!(
+                (disk.kept_aside, disk.segments[&1].0.len() as u64),
+                (vec![findings.torn], log.last_batch.offset())
+            );
+        }
+    }
+}
+
+#[test]
+fn a_log_that_is_cut_below_the_mark_is_not_taken_to_end_there() {
+    let log = write_log();
+    for segment in 0..2 {
+        for cut in (16..if segment == 0 { log.end(0) } else { log.last_batch.offset() as usize }).step_by(211) {
+            log.assert_named(Mark::start_of(segment) + cut, log.entries.len(), |bytes| bytes.truncate(cut));
+        }
+    }
+}
+
+#[test]
+fn a_flipped_bit_or_a_zeroed_block_is_named_and_costs_only_the_entries_that_it_touches() {
+    let mut log = write_log();
+    // A later whole batch is proof enough, with no mark.
+    for high_water in [Mark::default(), Mark::start_of(1) + log.end(1)] {
+        log.disk.high_water = high_water;
+        let places =
+            (0..2).flat_map(|segment| (16..log.end(segment)).step_by(97).map(move |at| Mark::start_of(segment) + at));
+        for at in places.filter(|at| *at < log.last_batch.max(high_water)) {
+            let (place, end) = (at.offset() as usize, log.end(at.segment()));
+            log.assert_named(at, 1, |bytes| bytes[place] ^= 1 << (place % 8));
+            if place % 5 == 0
+                && log.disk.segments[&at.segment()].0[place] != 0
+                && at + 4096 < log.last_batch.max(high_water)
+            {
+                log.assert_named(at, 10, |bytes| bytes[place..end.min(place + 4096)].fill(0));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_damaged_last_batch_above_the_mark_is_set_aside() {
+    let log = write_log();
+    for place in (log.last_batch.offset() as usize..log.end(1)).step_by(7) {
+        let (findings, count, disk) = log.reopen(1, |bytes| bytes[place] ^= 4);
+        assert_eq!((findings.damage.len(), count, disk.kept_aside.len()), (0, log.entries.len() - 1, 1));
+    }
+}

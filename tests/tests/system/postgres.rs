@@ -1,0 +1,336 @@
+//! Several managers on one PostgreSQL database. Each test has a server of its own, to stop and to restore.
+
+use std::{
+    fs,
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use caseledger_proto as pb;
+use caseledger_tests::*;
+use rustix::process::{Signal, geteuid};
+use tempfile::TempDir;
+use tonic::Code;
+
+use crate::{
+    cases::{join, propose},
+    disks::{is_serving, numbered},
+    history::Load,
+    recovery::Aftermath,
+};
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+const PASSWORD: &str = "not-for-logs";
+
+struct Database {
+    folder: TempDir,
+    port: Port,
+}
+
+impl Database {
+    /// By default it does not wait for its own commits.
+    fn start() -> Self {
+        let database = Self { folder: tempfile::tempdir().unwrap(), port: Port::reserve() };
+        database.give(".");
+        succeed(database.program("initdb").args("-D data -U test -A trust --no-sync".split(' ')));
+        let settings = format!(
+            "port={}\nlisten_addresses='127.0.0.1'\nunix_socket_directories=''\nsynchronous_commit=off\n",
+            database.port.number
+        );
+        fs::write(database.folder.path().join("data/postgresql.conf"), settings).unwrap();
+        database.control("start");
+        database.sql("postgres", "CREATE DATABASE ledger");
+        database
+    }
+
+    fn give(&self, name: &str) {
+        chown(self.folder.path().join(name), geteuid().is_root().then_some(NOBODY), None).unwrap();
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut program = command(name);
+        program.current_dir(self.folder.path());
+        if geteuid().is_root() {
+            program.uid(NOBODY).gid(NOBODY);
+        }
+        program
+    }
+
+    fn control(&self, verb: &str) {
+        tokio::task::block_in_place(|| {
+            succeed(self.program("pg_ctl").args([verb, "-D", "data", "-l", "log", "-m", "immediate"]))
+        });
+    }
+
+    fn url(&self, name: &str) -> String {
+        format!("postgres://test:{PASSWORD}@{}/{name}", self.port.address())
+    }
+
+    fn sql(&self, name: &str, statement: &str) -> String {
+        succeed(command("psql").args([&self.url(name), "-Atc", statement])).trim().into()
+    }
+
+    /// Has every commit wait for a standby that is not there, or no longer.
+    fn hold_commits(&self, is_held: bool) {
+        self.sql(
+            "postgres",
+            &format!("ALTER SYSTEM SET synchronous_standby_names = '{}'", if is_held { "away" } else { "" }),
+        );
+        self.sql("postgres", "SELECT pg_reload_conf()");
+    }
+
+    async fn cluster(&self) -> Cluster {
+        let mut cluster = Cluster::prepare_embedded();
+        cluster.manager.argv.extend(["--store".into(), self.url("ledger")]);
+        cluster.manager.start().await;
+        cluster
+    }
+
+    fn manager(&self, cluster: &Cluster, name: &str) -> Node {
+        Node::new("case-manager", &cluster.operator, cluster.root.path().join(name))
+            .with(["--store", &self.url("ledger")])
+    }
+
+    async fn two_more(&self, cluster: &Cluster) -> [Node; 2] {
+        [self.manager(cluster, "second").started().await, self.manager(cluster, "third").started().await]
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        _ = self.program("pg_ctl").args(["stop", "-D", "data", "-m", "immediate"]).output();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn three_managers_make_one_chain_of_each_case_and_take_each_id_once() {
+    let database = Database::start();
+    let cluster = database.cluster().await;
+    let (others, vendor) = (database.two_more(&cluster).await, cluster.enrol("vendor").await);
+    let clients: Vec<_> = [&cluster.manager, &others[0], &others[1]].map(|node| node.client(&vendor)).into();
+    for cases in [1, 1000] {
+        let load = Load::start(clients.clone(), cases, 64, Duration::ZERO).await;
+        load.goes_on(2000).await;
+        load.check().await;
+    }
+    let case = clients[0].create("retried everywhere").await;
+    for number in 1..=20 {
+        let receipts =
+            futures_util::future::join_all(clients.iter().map(|client| client.act(&case, numbered(number)))).await;
+        assert!(receipts.iter().all(|receipt| position(&receipt.ledger_position).index == number as i32));
+        assert_eq!(receipts.iter().filter(|receipt| !receipt.duplicate).count(), 1);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn what_one_manager_does_holds_at_once_on_all_and_an_embargo_ends_once() {
+    let database = Database::start();
+    let cluster = database.cluster().await;
+    let ([second, third], owner, guest) =
+        (database.two_more(&cluster).await, cluster.enrol("owner").await, cluster.enrol("guest").await);
+    let (client, replica) = (second.client(&owner), cluster.replica_via(&guest, &third.url).started().await);
+    let case = client.create("everywhere").await;
+    join(&client, &case, &guest, &cluster.manager.client(&guest)).await;
+    replica.client(&guest).manager_signed(&case, client.tail(&case).await).await;
+    let cut_off = position(&client.act(&case, on("Remove", &guest.uri())).await.ledger_position);
+    client.act(&case, propose("brief", Duration::from_secs(4))).await;
+    client.act(&case, on("Add", "brief")).await;
+    assert_eq!(third.client(&guest).tail(&case).await, cut_off);
+    replica.client(&guest).manager_signed(&case, cut_off).await;
+
+    let (mut follower, token) = (third.client(&guest).follow(&case).await, cluster.manager.client(&guest));
+    let manifest_json = fs::read_to_string(guest.revoke()).unwrap();
+    client.trust().submit_manifest(pb::SubmitManifestRequest { manifest_json }).await.unwrap();
+    assert_eq!(token.try_case(&case).await.unwrap_err().code(), Code::Unauthenticated);
+    soon("the open stream to end", async { while follower.message().await.is_ok() {} }).await;
+
+    eventually("the embargo has ended", async || client.case(&case).await.embargo_state == "EXITED").await;
+    for node in [&cluster.manager, &second, &third] {
+        node.client(&owner).act(&case, note("afterwards")).await;
+    }
+    let chain = Chain::of(&client, &case).await;
+    assert_eq!(chain.semantic_types().iter().filter(|kind| **kind == "remove_embargo_event_from_case").count(), 1);
+    assert_eq!(replica.client(&guest).tail(&case).await, cut_off);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn nothing_acknowledged_is_lost_when_managers_and_the_database_fail() {
+    let database = Database::start();
+    let mut cluster = database.cluster().await;
+    let ([mut second, mut third], vendor) = (database.two_more(&cluster).await, cluster.enrol("vendor").await);
+    let urls = [&cluster.manager, &second, &third].map(|node| node.url.clone()).join(",");
+    let replicas =
+        [cluster.replica_via(&vendor, &urls).started().await, cluster.replica_via(&vendor, &urls).started().await];
+    let nodes: Vec<_> =
+        [&cluster.manager, &second, &third].into_iter().chain(&replicas).map(|node| node.client(&vendor)).collect();
+    let (through, probe) = (replicas[0].client(&vendor), nodes[0].create("probe").await);
+    through.linked().await;
+    let load = Load::start(nodes, 4, 12, Duration::from_millis(5)).await;
+    for manager in [&mut cluster.manager, &mut second, &mut third] {
+        load.goes_on(50).await;
+        manager.kill();
+        let began = Instant::now();
+        until("writes resume", async || through.submit(&probe, &note("resumed")).await.ok()).await;
+        eprintln!("writes through a replica resumed {:?} after a kill", began.elapsed());
+        succeed(vendor.cli(manager, &["note", "probe", "by the command"]).env("CASELEDGER_SERVER", &urls));
+        manager.start().await;
+    }
+    // One is paused in its turn, with a commit under way.
+    for is_paused in [true, false] {
+        load.goes_on(50).await;
+        database.hold_commits(true);
+        let waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+        eventually("a commit waits", async || database.sql("postgres", &format!("SELECT count(*) {waiting}")) == "1")
+            .await;
+        let managers = [&cluster.manager, &second, &third];
+        if is_paused {
+            managers.iter().for_each(|manager| manager.signal(Signal::STOP));
+            database.hold_commits(false);
+            let fourth = database.manager(&cluster, "fourth").started().await;
+            fourth.client(&vendor).act(&probe, note("past a silent turn")).await;
+            managers.iter().for_each(|manager| manager.signal(Signal::CONT));
+        } else {
+            // The commit stands, and its manager never hears so.
+            database.sql("postgres", &format!("SELECT pg_terminate_backend(pid) {waiting}"));
+            database.hold_commits(false);
+        }
+    }
+    load.goes_on(50).await;
+    database.control("restart");
+    load.goes_on(50).await;
+    for node in [&cluster.manager, &second, &third] {
+        eventually("the manager is back", async || node.client(&vendor).try_case(&probe).await.is_ok()).await;
+        assert!(!node.log().contains("recovery") && !node.log().contains(PASSWORD));
+    }
+    load.check().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn with_the_database_away_calls_are_unavailable_and_replicas_still_serve_reads() {
+    let database = Database::start();
+    let cluster = database.cluster().await;
+    let vendor = cluster.enrol("vendor").await;
+    let (direct, replica) = (cluster.manager.client(&vendor), cluster.replica(&vendor).await);
+    let (client, chain) = (replica.client(&vendor), Chain::with_notes(&direct, 3).await);
+    client.reaches(&chain.case, chain.tail()).await;
+    database.control("stop");
+    eventually("health says so", async || !is_serving(&direct).await).await;
+    assert_refused(direct.try_case(&chain.case).await, Code::Unavailable, "DATABASE_AWAY", "database");
+    assert_eq!(client.submit(&chain.case, &note("no")).await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!(client.entries(&chain.case).await, chain.entries);
+    let refusal = database.manager(&cluster, "second").refusal_to_start().await;
+    assert!(refusal.contains("cannot connect to the database") && !refusal.contains(PASSWORD), "{refusal}");
+
+    database.control("start");
+    let receipt = until("writes resume", async || client.submit(&chain.case, &numbered(1)).await.ok()).await;
+    assert!(position(&receipt.ledger_position).index == 4 && is_serving(&direct).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_database_restored_from_an_old_dump_gets_everything_back_from_replicas() {
+    // A manager notices by its own copy, or with none by the table's new id.
+    for keeps_running in [true, false] {
+        let database = Database::start();
+        let dump = database.folder.path().join("dump.sql");
+        let back_up = |_: &Cluster| _ = succeed(command("pg_dump").args([&database.url("ledger"), "-f"]).arg(&dump));
+        let mut after = Aftermath::of(database.cluster().await, back_up).await;
+        if !keeps_running {
+            after.cluster.manager.kill();
+            fs::remove_dir_all(&after.cluster.manager.data).unwrap();
+        }
+        database.sql("postgres", "DROP DATABASE ledger WITH (FORCE)");
+        database.sql("postgres", "CREATE DATABASE ledger");
+        succeed(
+            command("psql")
+                .args([&database.url("ledger"), "--single-transaction", "-v", "ON_ERROR_STOP=1", "-f"])
+                .arg(&dump),
+        );
+        if !keeps_running {
+            after.cluster.manager.start().await;
+        }
+        after.recovers().await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_moved_ledger_is_the_same_ledger_and_is_moved_only_once() {
+    let (database, mut cluster) = (Database::start(), Cluster::start_embedded().await);
+    let (vendor, revoked) = (cluster.enrol("vendor").await, cluster.enrol("revoked").await);
+    let (client, replica) = (cluster.manager.client(&vendor), cluster.replica(&vendor).await);
+    let (case, token) = (client.create("moved").await, revoked.token(&cluster.manager.actor));
+    let first = client.act(&case, numbered(1)).await;
+    let chains = [Chain::of(&client, &case).await, Chain::with_notes(&client, 3000).await];
+    let manifest_json = fs::read_to_string(revoked.revoke()).unwrap();
+    client.trust().submit_manifest(pb::SubmitManifestRequest { manifest_json }).await.unwrap();
+
+    let old = cluster.manager.data.clone();
+    let move_to = |name: &str| {
+        let mut moving = command(program("caseledger"));
+        moving.args(["move", "--store", &database.url(name), "--data"]).arg(&old);
+        moving
+    };
+    assert!(fail(&mut move_to("ledger")).1.contains("another process"));
+    cluster.manager.stop().await;
+    assert!(database.manager(&cluster, "manager-data").refusal_to_start().await.contains("caseledger move"));
+    assert!(succeed(&mut move_to("ledger")).contains("Moved"));
+    assert!(cluster.manager.refusal_to_start().await.contains("has been moved"));
+
+    cluster.manager.argv[2] += "-new";
+    cluster.manager.argv.extend(["--store".into(), database.url("ledger")]);
+    cluster.manager.start().await;
+    let client = cluster.manager.client(&vendor);
+    assert_eq!(client.act(&case, numbered(1)).await.ledger_position, first.ledger_position);
+    assert_eq!(cluster.manager.client_with(&token).try_case(&case).await.unwrap_err().code(), Code::Unauthenticated);
+    for chain in &chains {
+        assert_eq!(client.entries(&chain.case).await, chain.entries);
+        replica.client(&vendor).validated(&chain.case, client.fill(&chain.case, 1, "after the move").await).await;
+    }
+    assert!(succeed(&mut move_to("ledger")).contains("Nothing was changed"));
+    assert!(fail(&mut move_to("postgres")).1.contains("another database"));
+    assert_eq!((client.tail(&case).await.index, cluster.counters().await.reseeds), (2, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn the_database_is_reached_over_verified_tls_and_never_in_plaintext_off_loopback() {
+    let (database, cluster) = (Database::start(), Cluster::prepare_embedded());
+    let ([certificate, key], [other, _]) = (cluster.certify("database"), cluster.certify("other"));
+    for (from, to) in [(&certificate, "data/server.crt"), (&key, "data/server.key")] {
+        fs::copy(from, database.folder.path().join(to)).unwrap();
+        fs::set_permissions(database.folder.path().join(to), fs::Permissions::from_mode(0o600)).unwrap();
+        database.give(to);
+    }
+    database.sql("postgres", "ALTER SYSTEM SET ssl = on");
+    database.control("restart");
+    let manager = |url: &str, authority: &str| {
+        Node::new("case-manager", &cluster.operator, cluster.manager.data.clone())
+            .with(["--store", url, "--tls-ca", authority])
+    };
+    let url = database.url("ledger?sslmode=require");
+    assert!(manager(&url, &other).refusal_to_start().await.contains("certificate"));
+    assert!(
+        manager("postgres://database.invalid/ledger?sslmode=disable", &other)
+            .refusal_to_start()
+            .await
+            .contains("plaintext")
+    );
+    let _running = manager(&url, &certificate).started().await;
+    assert_eq!(
+        database.sql(
+            "postgres",
+            "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'caseledger'"
+        ),
+        "t"
+    );
+}
