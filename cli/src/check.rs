@@ -76,7 +76,7 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
     bar.finish_and_clear();
     ensure!(
         faults == 0,
-        "{} has {faults} faults; start the node, and it takes what is missing back from its peers",
+        "{} is damaged; delete its index/ and start the node, which then takes what is missing back from its peers",
         data.display()
     );
     say!("{} cases with {total} entries verify.", cases.len())?;

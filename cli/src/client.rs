@@ -169,10 +169,13 @@ impl Client {
 
     /// Makes a call that is safe to repeat, again and again while the failure may pass.
     pub async fn retrying<T>(&mut self, call: impl AsyncFn(&Self) -> Result<Response<T>, Status>) -> Result<T> {
-        let (began, mut waits) = (Instant::now(), redial_waits());
+        let (began, mut waits, mut has_said) = (Instant::now(), redial_waits(), false);
         loop {
             match call(self).await {
                 Err(status) if is_passing(&status) && began.elapsed() < RETRY_FOR => {
+                    if !std::mem::replace(&mut has_said, true) && std::io::IsTerminal::is_terminal(&std::io::stderr()) {
+                        eprintln!("Trying again: {}", plain(status.message()));
+                    }
                     tokio::time::sleep(waits.next().unwrap_or_default()).await;
                     _ = self.reconnect().await;
                 }

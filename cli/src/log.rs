@@ -100,6 +100,11 @@ pub struct GetArgs {
 
 pub async fn get(GetArgs { case, index }: GetArgs) -> Result<()> {
     let (client, _, target) = case.open().await?;
+    caseledger_shared::require!(
+        target.seen.is_some_and(|tail| index <= tail.index),
+        CaseNotFound,
+        "the case has no entry {index}"
+    );
     let after = Some(pb::LedgerPosition { log_index: Some(index - 1), entry_hash: String::new() });
     let request = pb::ReplayRequest { case_id: target.id, after, limit: 1, exact: true, follow: false };
     let entry =

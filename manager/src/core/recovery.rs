@@ -17,7 +17,7 @@ use caseledger_shared::{
     refusal,
     refusal::{Refusal, Result},
     require,
-    store::{Mended, RetryKey},
+    store::{Case, Mended, RetryKey, mentions_entry},
 };
 
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,7 @@ const REPORTED: &str = "reported/";
 const CLAIMS: &str = "claim/";
 /// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
 const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
-/// Bounds what replicas can make a manager remember with cases that it does not have.
+/// Bounds what one actor can make a manager remember with cases that it does not have.
 const CLAIMS_MAX: usize = 1_000_000;
 /// A last batch that was cut off as torn may have been whole once, and so have reached a replica.
 const TORN_WAIT: Duration = REPORTS_WAIT;
@@ -40,7 +40,7 @@ const TORN_WAIT: Duration = REPORTS_WAIT;
 pub(super) struct Recovery {
     /// Why the manager is in recovery, if it is.
     pub reason: Option<String>,
-    claims_noted: usize,
+    claims_noted: BTreeMap<ActorId, usize>,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
     known: BTreeMap<(CaseId, ActorId), i32>,
     /// Positions that were taken back and did not fit.
@@ -147,10 +147,9 @@ impl Manager {
     /// Takes note of a node's position, for what it may have to give back.
     pub(super) fn note_claim(&mut self, link: LinkId, actor: &ActorId, case: CaseId, position: Position) -> Result<()> {
         let tail = self.base.store.case(case)?.map(|case| case.tail);
-        // The torn bytes are the manager's own, so a hash among them vouches as a signature would.
-        if tail.is_none_or(|tail| tail.index < position.index)
-            && memchr::memmem::find(&self.recovery.torn, &position.hash.0).is_some()
-        {
+        // The torn bytes are the manager's own, so an entry among them vouches as a signature would.
+        let is_past_tail = tail.map_or(-1, |tail| tail.index) < position.index;
+        if is_past_tail && mentions_entry(&self.recovery.torn, case, position) {
             self.take_back(case, position, actor, false)?;
         }
         if self.base.store.case(case)?.is_some_and(|case| case.highest_missing().is_some())
@@ -158,10 +157,7 @@ impl Manager {
         {
             self.note_known(case, actor, position.index);
         }
-        if self.recovery.reason.is_some()
-            && tail.map_or(-1, |tail| tail.index) < position.index
-            && self.recovery.claims_noted < CLAIMS_MAX
-        {
+        if self.recovery.reason.is_some() && is_past_tail {
             let rest = UnsignedRest {
                 case,
                 actor: actor.clone(),
@@ -169,8 +165,21 @@ impl Manager {
                 claimed: position,
                 held: None,
             };
-            self.base.store.put(format!("{CLAIMS}{case}/{actor} {}", rest.node), &rest);
-            self.recovery.claims_noted += 1;
+            let name = format!("{CLAIMS}{case}/{actor} {}", rest.node);
+            let (before, count) = (
+                self.base.store.get::<UnsignedRest>(&name)?,
+                self.recovery.claims_noted.entry(actor.clone()).or_default(),
+            );
+            // This ends the link, so the node never shows as having reported.
+            require!(
+                before.is_some() || *count < CLAIMS_MAX,
+                CaseLimit,
+                "{actor} claims over {CLAIMS_MAX} cases that the manager lacks"
+            );
+            *count += usize::from(before.is_none());
+            if before.is_none_or(|before| before.claimed != position) {
+                self.base.store.put(name, &rest);
+            }
         }
         Ok(())
     }
@@ -196,13 +205,25 @@ impl Manager {
     }
 
     fn take_back(&mut self, case: CaseId, position: Position, holder: &ActorId, is_unvouched: bool) -> Result<()> {
+        // What is signed never waits behind what is not, and the two are never mixed.
+        if !is_unvouched && !self.recovery.tried.contains(&position) {
+            self.drop_unsigned(case)?;
+        }
         self.note_known(case, holder, position.index);
-        if self.base.store.case(case)?.is_none_or(|case| case.tail.index < position.index)
-            && self.recovery.tried.insert(position)
-        {
+        let is_due = |case: &Case| case.tail.index < position.index && !(is_unvouched && case.incomplete.is_some());
+        if self.base.store.case(case)?.is_none_or(is_due) && self.recovery.tried.insert(position) {
             self.base.store.extend(case, position, is_unvouched)?;
         }
         Ok(())
+    }
+
+    /// Stops waiting for an unsigned rest that was accepted and has not come.
+    fn drop_unsigned(&mut self, id: CaseId) -> Result<()> {
+        let Some(case) = self.base.store.case(id)? else { return Ok(()) };
+        let Some(incomplete) = case.incomplete.filter(|incomplete| incomplete.is_unvouched) else { return Ok(()) };
+        self.recovery.tried.remove(&case.tail);
+        let seed = case.state.seed.clone();
+        self.base.store.rewind(seed, incomplete.applied.index)
     }
 
     /// Acts on the manager's own validations of what it no longer holds.
@@ -307,8 +328,17 @@ impl Manager {
         nodes.extend(self.base.store.scan_all(REPORTED)?.into_iter().map(|(_, node)| (node, true)));
         let mut unsigned = Vec::new();
         for (_, rest) in self.base.store.scan_all::<UnsignedRest>(CLAIMS)? {
-            let held = self.base.store.case(rest.case)?.map(|case| case.tail);
-            if held.map_or(-1, |held| held.index) < rest.claimed.index && !self.recovery.tried.contains(&rest.claimed) {
+            let case = self.base.store.case(rest.case)?;
+            let (held, is_strangers) = (
+                case.map(|case| case.tail),
+                case.is_some_and(|case| {
+                    case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&rest.actor).is_none()
+                }),
+            );
+            if !is_strangers
+                && held.map_or(-1, |held| held.index) < rest.claimed.index
+                && !self.recovery.tried.contains(&rest.claimed)
+            {
                 unsigned.push(UnsignedRest { held, ..rest });
             }
         }
@@ -320,16 +350,21 @@ impl Manager {
         })
     }
 
-    /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included.
+    /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included. It
+    /// ends before the first entry in the manager's own name, which nothing proves.
     pub fn accept_unsigned(&mut self, only: Option<CaseId>) -> Result<()> {
         let mut rests = self.recovery_progress()?.unsigned;
         rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
         for rest in rests.into_iter().filter(|rest| only.is_none_or(|case| case == rest.case)) {
-            if i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index))
-                <= UNSIGNED_ENTRIES_MAX
-            {
-                self.take_back(rest.case, rest.claimed, &rest.actor, true)?;
-            }
+            require!(
+                i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index))
+                    <= UNSIGNED_ENTRIES_MAX,
+                TooLarge,
+                "{} claims over {UNSIGNED_ENTRIES_MAX} unsigned entries of {}; accept the other cases one by one",
+                rest.actor,
+                rest.case
+            );
+            self.take_back(rest.case, rest.claimed, &rest.actor, true)?;
         }
         Ok(())
     }
@@ -343,6 +378,9 @@ impl Manager {
             "replicas hold entries that the manager lacks and has not signed; take them with `caseledger recovery accept`, \
              or have the replicas set them aside with --discard-unsigned"
         );
+        for case in progress.incomplete.into_iter().filter(|_| discard_unsigned) {
+            self.drop_unsigned(case)?;
+        }
         self.base.store.forget(RECOVERY.into());
         for prefix in [REPORTED, CLAIMS] {
             for (rest, _) in self.base.store.scan_all::<serde::de::IgnoredAny>(prefix)? {

@@ -11,7 +11,7 @@ use rustls::{
 };
 use tokio::sync::Notify;
 use tokio_postgres::{
-    AsyncMessage, Client, Config,
+    AsyncMessage, Client, Config, GenericClient,
     config::{Host, SslMode, TargetSessionAttrs},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -91,8 +91,8 @@ impl Address {
             }
             moved.notify_one();
         }));
-        migrate(&mut client, may_create).await?;
         client.batch_execute(SESSION).await?;
+        migrate(&mut client, may_create).await?;
         ensure!(
             client.query_one("SELECT current_setting('fsync')::bool", &[]).await?.get::<_, bool>(0),
             "the database runs with fsync off, so it could lose what it has acknowledged"
@@ -101,27 +101,34 @@ impl Address {
     }
 }
 
-async fn migrate(client: &mut Client, may_create: bool) -> Result<()> {
-    let change =
-        client.build_transaction().isolation_level(tokio_postgres::IsolationLevel::ReadCommitted).start().await?;
-    change.execute("SELECT pg_advisory_xact_lock($1)", &[&SCHEMA_LOCK]).await?;
-    // A table that is made here would get in the way of a restore.
-    let has_schema: bool =
-        change.query_one("SELECT to_regclass('caseledger_migrations') IS NOT NULL", &[]).await?.get(0);
+async fn schema_version(client: &impl GenericClient) -> Result<usize> {
+    if client.query_one("SELECT to_regclass('caseledger_migrations') IS NULL", &[]).await?.get(0) {
+        return Ok(0);
+    }
+    let version = client.query_one("SELECT count(*) FROM caseledger_migrations", &[]).await?.get::<_, i64>(0) as usize;
     ensure!(
-        has_schema || may_create,
+        version <= MIGRATIONS.len(),
+        "the database has schema version {version}, and this release reads up to {}; upgrade it",
+        MIGRATIONS.len()
+    );
+    Ok(version)
+}
+
+async fn migrate(client: &mut Client, may_create: bool) -> Result<()> {
+    let version = schema_version(client).await?;
+    // A table that is made here would get in the way of a restore.
+    ensure!(
+        version > 0 || may_create,
         "the database is empty; restore it, or start with a new data folder and --recover"
     );
+    if version == MIGRATIONS.len() {
+        return Ok(());
+    }
+    let change = client.transaction().await?;
+    change.batch_execute("SET LOCAL lock_timeout = '8s'; SET LOCAL idle_in_transaction_session_timeout = '5s'").await?;
+    change.execute("SELECT pg_advisory_xact_lock($1)", &[&SCHEMA_LOCK]).await?;
     change.batch_execute("CREATE TABLE IF NOT EXISTS caseledger_migrations (version int PRIMARY KEY)").await?;
-    let version: i32 =
-        change.query_one("SELECT coalesce(max(version), 0) FROM caseledger_migrations", &[]).await?.get(0);
-    let due = MIGRATIONS.get(version as usize..).with_context(|| {
-        format!(
-            "the database has schema version {version}, and this release reads up to {}; upgrade it",
-            MIGRATIONS.len()
-        )
-    })?;
-    for (version, migration) in (version + 1..).zip(due) {
+    for (version, migration) in (1_i32..).zip(MIGRATIONS).skip(schema_version(&change).await?) {
         change.batch_execute(migration).await?;
         change.execute("INSERT INTO caseledger_migrations VALUES ($1)", &[&version]).await?;
     }

@@ -30,18 +30,25 @@ impl Postgres {
         let home = self.connect(Default::default(), true).await?;
         self.begin_turn().await?;
         let is_empty = self.after(None).await?.is_some_and(|(batches, _)| batches.is_empty());
+        // A backup stays a backup: a manager that starts from it must be in recovery.
+        let last_fact = (HOME, if store.get::<String>(HOME)? == Some(folder.home()?) { &home[..] } else { "" });
         match folder.holding()? {
             Holding::Moved(to) if to != home => bail!("this folder has been moved to another database"),
-            Holding::Moved(_) if !is_empty => return Ok(Moved::Before),
+            Holding::Moved(_) if !is_empty => {
+                let last = store.repack(last_fact)?.last().transpose()?.map(|batch| batch.seal());
+                ensure!(
+                    self.after(last).await?.is_some(),
+                    "the database holds another ledger; empty its table, and move again"
+                );
+                return Ok(Moved::Before);
+            }
             Holding::Copy | Holding::Nothing => bail!("this folder holds no ledger of its own"),
             _ => ensure!(is_empty, "the database holds a ledger already, and nothing of it is overwritten"),
         }
 
-        // A backup stays a backup: a manager that starts from it must be in recovery.
-        let is_original = store.get::<String>(HOME)? == Some(folder.home()?);
         self.execute("BEGIN").await?;
         let mut last = None;
-        for batch in store.repack((HOME, if is_original { &home } else { "" }))? {
+        for batch in store.repack(last_fact)? {
             let batch = batch?;
             self.append(last.replace(batch.seal()), &batch).await?;
             on_moved(batch.bytes().len() as u64);

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use caseledger_proto::{self as pb, ledger_client::LedgerClient};
 use caseledger_shared::{
+    case::Act,
     chain::{CaseId, Position},
     core::{Core, Purpose},
     protocol::Submission,
@@ -110,7 +111,7 @@ impl Writes for Service {
         self.node.step(|replica, now| {
             replica.check_grant(caller, Purpose::Ledger, now).map(|()| replica.forward(acts, reply, now))
         })?;
-        let node = self.node.clone();
+        let (node, own) = (self.node.clone(), caller.actor.clone());
         Ok(Box::pin(async move {
             let results =
                 answer.await.map_err(|_| refusal!(Stopping, "this node is stopping; retry with the same id"))??;
@@ -135,7 +136,7 @@ impl Writes for Service {
                         .map(|position| replica.base().store.entry(*case, position.index))
                         .transpose()?;
                     require!(
-                        recorded.is_none_or(|entry| entry.object_id == *id),
+                        recorded.is_none_or(|entry| entry.object_id == *id && Act::sender_of(&entry).as_ref() == Some(&own)),
                         Disputed,
                         "the manager's receipt names an entry that holds another act"
                     );

@@ -62,6 +62,10 @@ impl Act {
         Ok(self)
     }
 
+    pub fn sender_of(entry: &Entry) -> Option<ActorId> {
+        entry.payload.json().object()?.get("actor")?.string()?.parse().ok()
+    }
+
     /// The stamp that an entry records.
     pub fn stamp_of(entry: &Entry) -> Option<Position> {
         stamp(&entry.payload.json().object()?).ok()?

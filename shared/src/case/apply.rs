@@ -64,9 +64,17 @@ impl CaseState {
         }
         self.check_unused(&act.id)?;
         let sender = self.seats.get(&act.actor).copied().filter(|seat| *seat != MANAGER);
+        // Each of these undoes an earlier act that was counted, and nobody may be kept from them.
+        let is_an_ending = matches!(
+            semantic,
+            Semantic::CloseCase
+                | Semantic::RemoveCaseParticipantFromCase
+                | Semantic::RemoveEmbargoEventFromCase
+                | Semantic::WithdrawFromEmbargoOnCase
+        );
         let changes_max = if sender == Some(self.owner) { OWNER_CHANGES_MAX } else { CHANGES_MAX };
         require!(
-            semantic == Semantic::CloseCase || sender.is_none_or(|seat| self.participants[seat].changes < changes_max),
+            is_an_ending || sender.is_none_or(|seat| self.participants[seat].changes < changes_max),
             CaseLimit,
             "{} has reached the limit of {changes_max} acts, besides notes and other objects, in this case",
             act.actor

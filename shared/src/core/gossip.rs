@@ -219,17 +219,15 @@ impl Base {
 
     /// The one way in which a manifest goes out as a repair.
     pub(super) fn send_repair(&mut self, id: LinkId, manifest: Manifest, now: Duration) -> Result<()> {
-        let Connections { open, repair_allowances } = &mut self.gossip;
-        let connection = open.get(&id).ok_or_else(closed)?;
-        let peer = connection.actor.clone();
-        let allowance =
-            repair_allowances.entry(peer.clone()).or_insert(Allowance::new(REPAIR_BURST, Duration::from_secs(1)));
+        let (peer, connection) = (self.peer_of(id)?, self.connection(id)?);
         // What a peer does not read must not pile up either.
-        let is_allowed = connection.repairs.allows(&manifest)
-            && connection.manifests.len() < REPAIR_BURST as usize
-            && allowance.take(now);
-        // An answer shows that this node knows the actor.
-        if is_allowed && self.may_know_of(&peer, &manifest.actor)? {
+        let is_due = connection.repairs.allows(&manifest) && connection.manifests.len() < REPAIR_BURST as usize;
+        let allowance = Allowance::new(REPAIR_BURST, Duration::from_secs(1));
+        // An answer shows that this node knows the actor, and so would an allowance that had been spent on it.
+        if is_due
+            && self.may_know_of(&peer, &manifest.actor)?
+            && self.gossip.repair_allowances.entry(peer).or_insert(allowance).take(now)
+        {
             let connection = self.connection(id)?;
             connection.repairs.record(&manifest);
             connection.manifests.push(manifest);

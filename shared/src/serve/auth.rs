@@ -2,7 +2,7 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     task::{Context, Poll},
 };
 
@@ -84,10 +84,13 @@ impl<C: Core> Gate<C> {
 }
 
 impl<C: Core> Node<C> {
-    /// Returns when the grant no longer counts, with the reason.
-    pub async fn lapse_of(&self, grant: &Grant, purpose: Purpose) -> Refusal {
+    /// Returns when the grant no longer counts, with the reason, or when the log is no longer that of `opening`.
+    async fn lapse_of(&self, grant: &Grant, purpose: Purpose, opening: u64) -> Refusal {
         let mut keys = self.access_epoch.subscribe();
         loop {
+            if self.opening.load(Ordering::Relaxed) != opening {
+                return if self.stop.is_cancelled() { stopping() } else { self.store_failure() };
+            }
             if let Err(refusal) = self.step(|core, now| core.check_grant(grant, purpose, now)) {
                 return refusal;
             }
@@ -140,6 +143,12 @@ where
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let path = request.uri().path();
         if !path.starts_with(GUARDED_PATHS) || path == MANIFEST_PATH {
+            // With a token, a revocation gets through however many strangers are calling.
+            if path == MANIFEST_PATH
+                && let Ok(grant) = self.gate.authenticate(request.headers(), Purpose::Ledger)
+            {
+                request.extensions_mut().insert(grant);
+            }
             let (proof, answer) = (self.gate.prove_key(request.headers()), self.inner.call(request));
             return Box::pin(async move {
                 let mut response = answer.await?;
@@ -159,16 +168,17 @@ where
             Err(refusal) => return Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),
         };
         request.extensions_mut().insert(grant.clone());
+        let opening = self.gate.node.opening.load(Ordering::Relaxed);
         let (node, answer) = (self.gate.node.clone(), self.inner.call(request));
         Box::pin(async move {
             let response = tokio::select! {
                 biased;
                 response = answer => response?,
-                lapse = node.lapse_of(&grant, purpose) => return Ok(Status::from(lapse).into_http()),
+                lapse = node.lapse_of(&grant, purpose, opening) => return Ok(Status::from(lapse).into_http()),
             };
             let end = async move {
                 tokio::select! {
-                    lapse = node.lapse_of(&grant, purpose) => lapse,
+                    lapse = node.lapse_of(&grant, purpose, opening) => lapse,
                     () = node.stop.cancelled() => stopping(),
                 }
             };

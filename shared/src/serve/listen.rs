@@ -46,6 +46,7 @@ use crate::{
 
 /// What one stream may have sent that the node has not taken. With an actor's limit on streams, it bounds memory.
 const WINDOW_BYTES: u32 = 512 << 10;
+const STREAMS_MAX: u32 = 1024;
 const TICK: Duration = Duration::from_millis(50);
 const IDENTITY_CHECK_TICKS: u32 = 10;
 /// Calls get this long to finish at a stop. An idle connection would hold the server open for good.
@@ -178,9 +179,10 @@ impl<C: Core> Listener<C> {
         let server = Server::builder()
             .accept_http1(true)
             .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(64 * WINDOW_BYTES)
+            // Streams that wait for their quota must not use up the window of those that have it.
+            .initial_connection_window_size(STREAMS_MAX * WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
-            .max_concurrent_streams(1024)
+            .max_concurrent_streams(STREAMS_MAX)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(2 * KEEPALIVE))
             .layer(TraceLayer::new_for_grpc().make_span_with(span).on_failure(()).on_body_chunk(()))

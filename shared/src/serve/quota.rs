@@ -36,6 +36,8 @@ const CALL_RATE: u32 = 100_000;
 /// Of large messages that are still arriving, and of answers that have not left. Past either, the actor's streams wait.
 const ARRIVING_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
 const UNSENT_BYTES_MAX: usize = 32 << 20;
+/// A stream's buffer stays as large as its largest message. Past this in all, a stream that would grow is ended.
+const BUFFERED_BYTES_MAX: usize = 128 << 20;
 /// Messages up to this size are bounded well enough by the number of calls. Calls with no token take no larger one.
 const SMALL_BYTES: usize = 32 << 10;
 
@@ -43,6 +45,7 @@ struct Quota {
     rate: Mutex<Allowance>,
     calls: Arc<Semaphore>,
     arriving: Arc<Semaphore>,
+    buffered: Arc<Semaphore>,
     unsent: AtomicUsize,
     sent: Notify,
 }
@@ -53,6 +56,7 @@ impl Quota {
             rate: Mutex::new(Allowance::new(CALL_RATE, Duration::from_secs(1) / CALL_RATE)),
             calls: Arc::new(Semaphore::new(CALLS_MAX)),
             arriving: Arc::new(Semaphore::new(ARRIVING_BYTES_MAX)),
+            buffered: Arc::new(Semaphore::new(BUFFERED_BYTES_MAX)),
             unsent: AtomicUsize::new(0),
             sent: Notify::new(),
         }
@@ -80,9 +84,17 @@ impl Quota {
     }
 }
 
-/// Each actor's, and with no actor that of all calls with no token.
+/// Calls with no token are counted by kind, so that holding one kind open keeps nobody from the others.
+#[derive(PartialEq, Eq, Hash)]
+enum Holder {
+    Actor(ActorId),
+    Kind(Option<&'static str>),
+}
+
+const OPEN_PATHS: [&str; 4] = ["/grpc.", "/caseledger.", "/s/", "/metrics"];
+
 #[derive(Default)]
-pub(super) struct Quotas(Mutex<HashMap<Option<ActorId>, Arc<Quota>>>);
+pub(super) struct Quotas(Mutex<HashMap<Holder, Arc<Quota>>>);
 
 pub(super) struct Limited<C, S> {
     pub node: Arc<Node<C>>,
@@ -114,7 +126,13 @@ where
         // Whatever others do, a health check is answered.
         let quota = match request.uri().path() {
             "/grpc.health.v1.Health/Check" => Arc::new(Quota::new()),
-            _ => self.quotas.0.lock().entry(actor).or_insert_with(|| Arc::new(Quota::new())).clone(),
+            path => {
+                let holder = actor.map_or_else(
+                    || Holder::Kind(OPEN_PATHS.into_iter().find(|open| path.starts_with(open))),
+                    Holder::Actor,
+                );
+                self.quotas.0.lock().entry(holder).or_insert_with(|| Arc::new(Quota::new())).clone()
+            }
         };
         let call = match quota.admit() {
             Ok(call) => call,
@@ -131,6 +149,7 @@ where
                 left: 0,
                 turn: None,
                 room: None,
+                buffer: None,
             })
         };
         let answer = self.inner.call(request.map(arriving));
@@ -151,6 +170,7 @@ struct Arriving<C> {
     left: usize,
     turn: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
     room: Option<OwnedSemaphorePermit>,
+    buffer: Option<OwnedSemaphorePermit>,
 }
 
 impl<C: Core> Arriving<C> {
@@ -171,6 +191,15 @@ impl<C: Core> Arriving<C> {
                 self.left = u32::from_be_bytes([a, b, c, d]) as usize;
                 if self.left > self.message_bytes_max {
                     return Err(too_large(self.message_bytes_max));
+                }
+                if self.left > self.buffer.as_ref().map_or(SMALL_BYTES, OwnedSemaphorePermit::num_permits) {
+                    self.buffer = None;
+                    self.buffer = self.quota.buffered.clone().try_acquire_many_owned(self.left as u32).ok();
+                    require!(
+                        self.buffer.is_some(),
+                        RateLimited,
+                        "this actor's open calls hold over 128 MiB of large messages; close some"
+                    );
                 }
                 if self.left > SMALL_BYTES {
                     let (node, room) =

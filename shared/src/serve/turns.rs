@@ -26,7 +26,7 @@ use super::{
 use crate::{
     core::{Core, HOME},
     refusal::Refusal,
-    store::{Batch, Mark, Seal, Shelf, Store},
+    store::{Batch, Mark, Seal, Shelf, Store, write_private},
 };
 
 /// How long a busy manager keeps its turn while another waits.
@@ -128,25 +128,31 @@ impl Sharing {
     /// Returns an up-to-date store and its home, in this manager's turn.
     pub async fn join(&mut self, moved: Arc<Notify>) -> Result<(Store, String)> {
         let (log, mut store) = (&mut *self.log, block_in_place(|| self.shelf.open_store())?);
-        let (home, known_home) = (log.connect(moved, store.last_seal().is_none()).await?, store.get::<String>(HOME)?);
-        let is_damaged = !store.take_findings().damage.is_empty();
-        let has_lost = !copy_log(log, &mut store).await?;
-        ensure!(
-            !has_lost || log.after(None).await?.is_some_and(|(batches, _)| !batches.is_empty()),
-            "the database is empty"
-        );
+        let (home, marker) = (log.connect(moved, store.last_seal().is_none()).await?, self.shelf.loss_marker());
+        let (is_damaged, has_lost) =
+            (!store.take_findings().damage.is_empty(), log.after(store.last_seal()).await?.is_none());
+        if has_lost {
+            ensure!(log.after(None).await?.is_some_and(|(batches, _)| !batches.is_empty()), "the database is empty");
+            write_private(&marker, b"")?;
+        }
         if has_lost || is_damaged {
             let (kept_in, why) =
                 (self.shelf.set_aside()?, if has_lost { "holds what the database has lost" } else { "is damaged" });
             tracing::warn!(kept_in = %kept_in.display(), "this manager's copy of the log {why}, and is made anew");
             store = self.shelf.open_store()?;
-            copy_log(log, &mut store).await?;
         }
+        copy_log(log, &mut store).await?;
         log.begin_turn().await?;
         ensure!(copy_log(log, &mut store).await?, "the database has been replaced");
-        // A database can be put back under its own name. Unless another manager has noticed, the core must.
-        if has_lost && store.get::<String>(HOME)? == known_home {
+        // A database can be put back under its own name. With that name gone, whoever opens it starts a recovery.
+        if marker.try_exists()? {
+            let last = store.last_seal();
             store.put(HOME.into(), &"");
+            let (batch, _) = store.take_batch().context("there is nothing to append")?;
+            log.append(last, &batch).await?;
+            batch.commit(&**store.disk())?;
+            store.batch_written(batch);
+            std::fs::remove_file(marker)?;
         }
         Ok((store, home))
     }

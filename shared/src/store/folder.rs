@@ -139,6 +139,11 @@ impl Shelf {
         store.with_context(|| format!("cannot open the log in {}", self.path.display()))
     }
 
+    /// The file that stands from when a shared log is found to have lost entries, until that log says so itself.
+    pub fn loss_marker(&self) -> PathBuf {
+        self.path.join("database-has-lost-entries")
+    }
+
     /// Starts again with no log, and returns where the old one is kept.
     pub fn set_aside(&self) -> Result<PathBuf> {
         let mut names = (1..).map(|number| self.path.join(format!("log-set-aside-{number}")));

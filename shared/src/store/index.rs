@@ -6,6 +6,7 @@ use fjall::{
     Database, Guard, Keyspace, KeyspaceCreateOptions,
     config::{PartitioningPolicy, PinningPolicy},
 };
+use parking_lot::RwLock;
 
 use super::RetryKey;
 use crate::chain::CaseId;
@@ -58,27 +59,37 @@ pub(super) mod key {
 }
 
 pub struct FjallIndex {
-    rows: Keyspace,
-    _database: Database,
+    rows: RwLock<Keyspace>,
+    database: Database,
+}
+
+fn open_rows(database: &Database) -> fjall::Result<Keyspace> {
+    // Below the first levels, filters and block indexes are read in parts through the cache, so that memory does not
+    // grow with entries.
+    database.keyspace("rows", || {
+        KeyspaceCreateOptions::default()
+            .filter_block_pinning_policy(PinningPolicy::all(true))
+            .filter_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
+            .index_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
+    })
 }
 
 impl FjallIndex {
     pub fn open(path: &Path) -> io::Result<Self> {
         let database =
             Database::builder(path).cache_size(16 << 20).worker_threads(1).open().map_err(io::Error::other)?;
-        // Below the first levels, filters and block indexes are read in parts through the cache, so that memory does
-        // not grow with entries.
-        let options = || {
-            KeyspaceCreateOptions::default()
-                .filter_block_pinning_policy(PinningPolicy::all(true))
-                .filter_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
-                .index_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
-        };
-        Ok(Self { rows: database.keyspace("rows", options).map_err(io::Error::other)?, _database: database })
+        Ok(Self { rows: open_rows(&database).map_err(io::Error::other)?.into(), database })
     }
 
+    /// Fjall's own `clear` is replayed at every later start, over whatever has been ingested since.
     pub fn clear(&self) -> io::Result<()> {
-        self.rows.clear().map_err(io::Error::other)
+        let mut rows = self.rows.write();
+        *rows = self
+            .database
+            .delete_keyspace(rows.clone())
+            .and_then(|()| open_rows(&self.database))
+            .map_err(io::Error::other)?;
+        Ok(())
     }
 }
 
@@ -88,19 +99,20 @@ fn row(guard: Guard) -> io::Result<Row> {
 
 impl Index for FjallIndex {
     fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.rows.get(key).map_err(io::Error::other)?.map(|value| value.to_vec()))
+        Ok(self.rows.read().get(key).map_err(io::Error::other)?.map(|value| value.to_vec()))
     }
 
     fn last(&self, from: &[u8], to: &[u8]) -> io::Result<Option<Row>> {
-        self.rows.range(from..=to).next_back().map(row).transpose()
+        self.rows.read().range(from..=to).next_back().map(row).transpose()
     }
 
     fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> io::Result<Vec<Row>> {
-        self.rows.range(from..to).take(limit).map(row).collect()
+        self.rows.read().range(from..to).take(limit).map(row).collect()
     }
 
     fn ingest(&self, rows: &mut dyn Iterator<Item = (&[u8], Option<&[u8]>)>) -> io::Result<()> {
-        let mut run = self.rows.start_ingestion().map_err(io::Error::other)?;
+        let keyspace = self.rows.read();
+        let mut run = keyspace.start_ingestion().map_err(io::Error::other)?;
         for (key, value) in rows {
             match value {
                 Some(value) => run.write(key, value),

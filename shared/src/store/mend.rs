@@ -29,7 +29,7 @@ const NOWHERE: Location = Location { at: Mark(0), bytes: 0 };
 pub struct Incomplete {
     pub applied: Position,
     /// No signature of the manager's vouches for the later entries, so every proof in them is to be checked.
-    is_unvouched: bool,
+    pub is_unvouched: bool,
 }
 
 /// What became of an entry that a peer offered.
@@ -38,7 +38,7 @@ pub enum Mended {
     /// It is not the next one that is missing.
     No,
     Yes,
-    /// It was the last of an incomplete case. These are the manifests in the entries that have now been applied.
+    /// It was the last of an incomplete case. These are the manifests in the vouched entries now applied.
     Completed(Vec<Manifest>),
 }
 
@@ -205,9 +205,16 @@ impl Store {
             _ => applied,
         };
         (entry.predecessor() == applied).then_some(()).ok_or_else(misfit)?;
+        // An act of the manager's needs no proof, so whoever offers it could have made it up.
+        let is_managers = self.existing(entry.case)?.state.manager().is_some_and(|manager| manager.actor == act.actor);
+        require!(
+            !(is_unvouched && is_managers && act.signer.is_none()),
+            BadProof,
+            "it is in the manager's name, and nothing proves it"
+        );
         let stamp_is_held = self.holds_stamp(entry.case, &act)?;
         self.apply(entry, &act, stamp_is_held)?;
-        Ok(act.deed.manifests().into_iter().cloned().collect())
+        Ok(act.deed.manifests().into_iter().filter(|_| !is_unvouched).cloned().collect())
     }
 
     /// The locations of up to `count` entries from `highest` down, as many as fit in `bytes_max` and at least one.

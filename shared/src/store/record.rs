@@ -140,6 +140,12 @@ impl<'a> Record<'a> {
     }
 }
 
+/// Whether some bytes of a log hold the start of this entry's record.
+pub fn mentions_entry(bytes: &[u8], case: CaseId, position: Position) -> bool {
+    let start = [&[ENTRY][..], case.0.as_bytes(), &position.index.to_le_bytes(), &position.hash.0].concat();
+    memchr::memmem::find(bytes, &start).is_some()
+}
+
 fn encode_seed(seed: &Seed) -> Vec<u8> {
     [&seed.case.0.as_bytes()[..], &seed.published.0.to_le_bytes(), seed.owner.as_str().as_bytes()].concat()
 }

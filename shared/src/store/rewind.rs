@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Mark, Plan, Store,
     facts::{member_names, to_json},
+    mend::MISSING,
     record::Record,
 };
 use crate::{
@@ -35,11 +36,16 @@ impl Store {
 
     pub(super) fn index_rewind(&mut self, seed: Seed, keep: i32, at: Mark) -> Result<()> {
         let id = seed.case;
+        // Replaying a damaged log can come to a rewind before the entries below it are back.
+        let case = self.existing(id)?;
+        let incomplete = case.incomplete.filter(|incomplete| incomplete.applied.index < keep);
         let (state, tail, received_at) = match keep {
             -1 => (CaseState::new(seed.clone()), seed.genesis(), seed.published),
-            _ => self
-                .entry(id, keep)
-                .and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
+            _ if incomplete.is_some() => {
+                let (state, received_at) = (case.state.clone(), case.received_at);
+                (state, Position { index: keep, hash: self.expected_hash(id, keep)? }, received_at)
+            }
+            _ => self.entry(id, keep).and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
         };
         let kept = self.plan(id, -1, keep, usize::MAX)?;
         let (last, generation) = self.existing(id).map(|case| (case.tail, case.generation + 1))?;
@@ -67,7 +73,11 @@ impl Store {
         listings.extend(Self::listings(&case.state, 0, before.expiry()));
         (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
         case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();
-        (case.incomplete, case.missing, case.mended) = Default::default();
+        case.missing = case.missing.iter().map(|(last, first)| (keep.min(*last), *first)).filter(|(last, first)| first <= last).collect();
+        (case.incomplete, case.mended) = (incomplete, Default::default());
+        if case.missing.is_empty() && self.to_mend.remove(&id) {
+            listings.push((format!("{MISSING}{id}"), Vec::new()));
+        }
         self.note_change(id, at, true);
         self.list(listings);
         Ok(())

@@ -16,15 +16,20 @@ use serde_json::Value;
 pub struct Compose {
     program: String,
     project: String,
+    files: &'static str,
     pub port: Port,
 }
 
 impl Compose {
-    /// `CASELEDGER_TEST_COMPOSE` names another Compose program.
     pub fn build() -> Self {
+        Self::build_from("docker-compose.yml")
+    }
+
+    /// `CASELEDGER_TEST_COMPOSE` names another Compose program.
+    fn build_from(files: &'static str) -> Self {
         let (program, port) =
             (std::env::var("CASELEDGER_TEST_COMPOSE").unwrap_or("docker-compose".into()), Port::reserve());
-        let compose = Self { program, project: format!("caseledgertest{}", port.number), port };
+        let compose = Self { program, project: format!("caseledgertest{}", port.number), files, port };
         compose.run("build");
         compose
     }
@@ -33,7 +38,8 @@ impl Compose {
         let mut compose = command(&self.program);
         compose
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
-            .env("COMPOSE_PROJECT_NAME", &self.project);
+            .env("COMPOSE_PROJECT_NAME", &self.project)
+            .env("COMPOSE_FILE", self.files);
         compose.env("CASELEDGER_PROFILE", "dev").env("CASELEDGER_PORT", self.port.number.to_string());
         compose
     }
@@ -160,4 +166,19 @@ async fn compose_scales_under_writes_and_keeps_every_entry() {
         replica.reaches(&case, chain.tail()).await;
         assert_eq!(replica.entries(&case).await, chain.entries);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Docker and Compose"]
+async fn the_override_runs_two_managers_on_postgresql() {
+    let compose = Compose::build_from("docker-compose.yml:docker-compose.postgres.yml");
+    compose.run("up -d");
+    let client = compose.replicas(2, &compose.run("exec -T replica caseledger token")).await.remove(0);
+    compose.healthy("second-manager", 1).await;
+    client.linked().await;
+    let case = client.create("on two managers").await;
+    compose.run("kill manager");
+    let receipt =
+        until("the other takes over", async || client.submit(&case, &crate::disks::numbered(1)).await.ok()).await;
+    assert_eq!(position(&receipt.ledger_position).index, 1);
 }

@@ -23,6 +23,7 @@ mod manual;
 mod metrics;
 mod page;
 mod postgres;
+mod quotas;
 mod receiving;
 mod recovery;
 mod reflection;

@@ -138,3 +138,15 @@ fn the_tutorial_runs() {
 fn the_convergence_walk_through_runs() {
     follow_page("convergence.md");
 }
+
+#[test]
+#[ignore = "needs jq"]
+fn the_disclosure_runs_with_the_command_alone() {
+    follow_page("cli.md");
+}
+
+#[test]
+#[ignore = "needs openssl, curl and jq"]
+fn the_operators_commands_run() {
+    follow_page("operations.md");
+}

@@ -192,3 +192,24 @@ async fn a_replica_whose_manager_was_made_anew_says_so_and_keeps_its_copy() {
     replica.client(&vendor).shows(&chain.case, pb::CaseCondition::UnknownToManager).await;
     assert_eq!(replica.client(&vendor).entries(&chain.case).await, chain.entries);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_accepted_rest_cannot_speak_for_the_manager_or_block_its_case() {
+    let (mut cluster, vendor, client) = Cluster::embedded_with_vendor().await;
+    let (forged, withheld) = (Chain::with_notes(&client, 1).await, Chain::with_notes(&client, 1).await);
+    cluster.manager.stop().await;
+    cluster.manager.argv.push("--recover".into());
+    cluster.manager.start().await;
+    let (client, entry) = (cluster.manager.client(&vendor), forged_note(&forged.entries[1], &cluster.operator.uri()));
+    let mut liar = Peer::connect(&client, 2).await;
+    liar.read(&forged.case, Some(Chain::position_of(&entry)));
+    liar.read(&withheld.case, Some(Chain::position_of(&forged_note(&withheld.entries[1], &vendor.uri()))));
+    liar.drain().await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "accept"]));
+    liar.send(pb::replica_message::Kind::Offer(entry));
+    cluster.manager.logs("ERROR", "nothing proves it").await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "release", "--discard-unsigned", "--yes"]));
+    for chain in [forged, withheld] {
+        assert_eq!(position(&client.act(&chain.case, note("goes on")).await.ledger_position).index, 2);
+    }
+}
