@@ -45,7 +45,9 @@ impl Store {
                 let (state, received_at) = (case.state.clone(), case.received_at);
                 (state, Position { index: keep, hash: self.expected_hash(id, keep)? }, received_at)
             }
-            _ => self.entry(id, keep).and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
+            _ => self
+                .entry(id, keep)
+                .and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
         };
         let kept = self.plan(id, -1, keep, usize::MAX)?;
         let (last, generation) = self.existing(id).map(|case| (case.tail, case.generation + 1))?;
@@ -73,7 +75,12 @@ impl Store {
         listings.extend(Self::listings(&case.state, 0, before.expiry()));
         (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
         case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();
-        case.missing = case.missing.iter().map(|(last, first)| (keep.min(*last), *first)).filter(|(last, first)| first <= last).collect();
+        case.missing = case
+            .missing
+            .iter()
+            .map(|(last, first)| (keep.min(*last), *first))
+            .filter(|(last, first)| first <= last)
+            .collect();
         (case.incomplete, case.mended) = (incomplete, Default::default());
         if case.missing.is_empty() && self.to_mend.remove(&id) {
             listings.push((format!("{MISSING}{id}"), Vec::new()));

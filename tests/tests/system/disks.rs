@@ -39,10 +39,11 @@ fn rot(node: &Node, text: &str) {
         .unwrap();
 }
 
-/// The `nth` write or sync of the log's thread fails. With `is_saved`, the node dies before it can cut the batch off.
+/// Each thread's `nth` write or sync of the log fails. With `is_saved`, the node dies before it can cut the batch off.
 async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     let (mut cluster, vendor, direct) = Cluster::embedded_with_vendor().await;
     let (replica, case) = (cluster.replica(&vendor).await, direct.create("failing").await);
+    let stamp = direct.tail(&case).await;
     cluster.manager.stop().await;
     let (plain, log) = (cluster.manager.argv.clone(), cluster.manager.first_segment());
     let stuck = if is_saved { " -e inject=ftruncate:error=EIO" } else { "" };
@@ -50,14 +51,18 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     cluster.manager.argv.splice(0..0, flags.split(' ').map(String::from));
     cluster.manager.start().await;
     let (mut receipts, mut has_failed) = (Vec::new(), false);
-    while receipts.len() < 8 {
-        match cluster.manager.client(&vendor).try_act(&case, numbered(receipts.len())).await {
+    while receipts.len() < 8 || !has_failed {
+        assert!(receipts.len() < 200, "{call} {nth} was never made");
+        let mut act = numbered(receipts.len());
+        act["ledgerPosition"] = json!(stamp);
+        match cluster.manager.client(&vendor).submit(&case, &act).await {
             Ok(receipt) => receipts.push(position(&receipt.ledger_position)),
             Err(status) => assert_eq!(status.code(), Code::Unavailable, "{status}"),
         }
         if !has_failed && cluster.manager.logged("ERROR", "cannot write the log") > 0 {
             has_failed = true;
-            assert!(cluster.manager.client(&vendor).entries(&case).await.len() > receipts.len());
+            let read = until("reads go on", async || cluster.manager.client(&vendor).try_case(&case).await.ok()).await;
+            assert!(position(&read.ledger_position).index as usize >= receipts.len());
             if is_saved {
                 cluster.manager.kill();
                 cluster.manager.argv = plain.clone();
@@ -65,7 +70,9 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
             }
         }
     }
-    assert!(has_failed, "{call} {nth} was never made");
+    cluster.manager.kill();
+    cluster.manager.argv = plain;
+    cluster.manager.start().await;
     let chain = Chain::of(&cluster.manager.client(&vendor), &case).await;
     assert_eq!(chain.entries[1..].iter().map(Chain::position_of).collect::<Vec<_>>(), receipts);
     replica.client(&vendor).validated(&case, chain.tail()).await;
@@ -108,9 +115,9 @@ async fn a_full_file_system_refuses_writes_serves_reads_and_carries_on_with_spac
         acknowledged = position(&receipt.ledger_position);
     }
     cluster.manager.logs("ERROR", "No space left on device").await;
+    eventually("health says so", async || !is_serving(&client).await).await;
     assert_refused(client.try_act(&case, note("small")).await, Code::Unavailable, "DISK_FAILED", "");
     assert!(acknowledged.index > 5 && Chain::of(&client, &case).await.tail() == acknowledged);
-    eventually("health says so", async || !is_serving(&client).await).await;
 
     fs::remove_file(inside.join("ballast")).unwrap();
     eventually("it is healthy again", async || is_serving(&client).await).await;
@@ -179,6 +186,13 @@ async fn a_damaged_entry_is_named_never_served_and_taken_back_from_the_other_nod
         serves(&client, &chain).await;
         assert!(until("it takes acts", async || client.try_act(&chain.case, numbered(4)).await.ok()).await.duplicate);
         harmed.stop().await;
+        if has_index {
+            // Only a start that reads the whole log can tell that nothing but the entry was lost.
+            assert!(fail(&mut check(&harmed.data)).1.contains("delete its index/"));
+            fs::remove_dir_all(harmed.data.join("index")).unwrap();
+            harmed.start().await;
+            harmed.stop().await;
+        }
         assert!(
             succeed(&mut check(&harmed.data)).contains("2 cases with 14 entries verify"),
             "{is_manager} {has_index}"

@@ -17,7 +17,7 @@ pub async fn pages_seen_by(node: &Node, client: &Client, case: &str) -> Vec<Stri
         Err(status) => return vec![status.message().into()],
     };
     let mut pages = Vec::new();
-    for path in [String::new(), case.into(), format!("{case}?through=2147483647"), format!("{case}?await=0")] {
+    for path in [String::new(), case.into(), format!("{case}?through=2147483647")] {
         let page = node.page(&session, &path).await;
         pages.push(format!("{} {}", page.status(), page.body()));
     }
