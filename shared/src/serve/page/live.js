@@ -1,5 +1,4 @@
 // @ts-check
-"use strict";
 
 /**
  * Keeps a case's page current. The node holds each request until the awaited entry exists, or a few seconds pass.
@@ -7,7 +6,7 @@
  * @returns {Promise<void>}
  */
 async function follow() {
-  for (let main; (main = document.querySelector("main"))?.dataset.await; ) {
+  for (let main = document.querySelector("main"); main?.dataset.await; main = document.querySelector("main")) {
     try {
       const answer = await fetch(`?await=${main.dataset.await}`);
       if (answer.status >= 500) throw new Error(answer.statusText);

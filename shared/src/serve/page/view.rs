@@ -21,7 +21,7 @@ fn frame(title: &str, viewer: Option<&ActorId>, next_index: Option<i32>, body: M
                 // A browser's history is no place for the name of a case.
                 title { "caseledger" }
                 link rel="stylesheet" href="/page.css";
-                script src="/live.js" defer {}
+                script type="module" src="/live.js" {}
             }
             body {
                 header { a href="./" { "caseledger" } @if let Some(viewer) = viewer { span.soft { (viewer) } } }
