@@ -218,7 +218,7 @@ pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
     let (time, mut shapes) = (Duration::from_millis(args.scaled(1000) as u64), Vec::new());
     for peer in &systems {
         let log = start(*peer, 0).await?;
-        let single = [shape(64, 1, 1), shape(64, 1, 4), shape(64, 1, 64)];
+        let single = [shape(64, 1, 1), shape(64, 1, 2), shape(64, 1, 4), shape(64, 1, 64)];
         let best = [best_of(&*log, log.shapes(), time / 3).await?, best_of(&*log, &single, time / 4).await?];
         eprintln!("{}: {best:?}", peer.map_or("caseledger", Peer::name));
         shapes.push(best);

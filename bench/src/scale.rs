@@ -167,7 +167,8 @@ async fn many_links(args: &Args, report: &mut Report) -> Result<()> {
         if links > 2 {
             ours.await_signatures().await?;
             let idle = Duration::from_millis(args.scaled(10_000) as u64);
-            tokio::time::sleep(idle / 5).await;
+            // The last positions are still being acknowledged and saved.
+            tokio::time::sleep(idle * 3 / 2).await;
             let before = manager.cpu_seconds();
             tokio::time::sleep(idle).await;
             report.own(

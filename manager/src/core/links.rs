@@ -23,8 +23,8 @@ use super::{
     cursor::{Cursor, NOTHING},
 };
 
-/// What one poll yields, so that it fits in a message: this many bytes of entries, or one entry, and this many others.
-const POLL_BYTES: usize = 512 << 10;
+/// What one poll yields, so that it fits in a message and in the processor's cache: this many bytes of entries, or one entry, and this many others.
+const POLL_BYTES: usize = 192 << 10;
 const POLL_MESSAGES: usize = 1024;
 /// Past this many answers waiting, the link's own messages wait too.
 const OUTBOX_MAX: usize = 64;

@@ -31,6 +31,13 @@ impl Draft {
         let sent = Outline::parse(text)?;
         check_size(sent.bytes())?;
         let members = as_activity(sent.object())?;
+        if let Some(published) = members.text("published")? {
+            require!(
+                Time::from_rfc3339(&published).is_ok(),
+                BadActivity,
+                "`published` must be a time such as 2027-03-01T12:00:00Z"
+            );
+        }
         let missing = |name| members.get(name).is_none();
         let ascii = |text: &[u8]| json_string(str::from_utf8(text).unwrap_or_default());
         let filling = [

@@ -12,6 +12,8 @@ use rustls::{
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+use super::coalesce::Coalesced;
+
 const GREETING_WAIT: Duration = Duration::from_secs(10);
 const GREETINGS_MAX: usize = 8192;
 
@@ -31,7 +33,7 @@ pub(super) fn tls_acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor
 pub(super) fn connections<T, F>(
     listener: TcpListener,
     greet: impl Fn(TcpStream) -> F,
-) -> impl Stream<Item = io::Result<T>>
+) -> impl Stream<Item = io::Result<Coalesced<T>>>
 where
     F: Future<Output = io::Result<T>>,
 {
@@ -48,5 +50,7 @@ where
         _ = socket.set_nodelay(true);
         tokio::time::timeout(GREETING_WAIT, greet(socket))
     });
-    greeted.buffer_unordered(GREETINGS_MAX).filter_map(|greeted| std::future::ready(greeted.ok().filter(Result::is_ok)))
+    greeted
+        .buffer_unordered(GREETINGS_MAX)
+        .filter_map(|greeted| std::future::ready(greeted.ok().and_then(Result::ok).map(Coalesced::new).map(Ok)))
 }

@@ -29,6 +29,8 @@ pub(super) const LARGE_BATCH_BYTES: usize = 512 << 10;
 const QUICK_COMMIT: Duration = Duration::from_millis(1);
 const QUICK_BATCH_BYTES: usize = 128 << 10;
 const GATHERING_ROUNDS_MAX: usize = 4;
+const LONE_BATCHES: u32 = 8;
+const LONE_BYTES: usize = 2 << 10;
 /// After a failure, the disk is tried this often, with enough bytes that one more batch will not fail it again.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_BYTES: usize = 4 << 20;
@@ -88,9 +90,13 @@ impl<C: Core> Committer<C> {
 
     /// Commits to the node's own disk, until it is finishing and nothing is left.
     pub async fn write_batches(self: &Arc<Self>, home: &str) -> Result<()> {
-        let (node, mut took) = (&self.node, Duration::MAX);
+        let (node, mut took, mut lone_batches) = (&self.node, Duration::MAX, 0_u32);
         loop {
-            self.gather().await;
+            // A lone writer has nobody to wait for. Now and then it is checked that it is still alone.
+            let before = node.pending_bytes.load(Ordering::Relaxed);
+            if lone_batches % LONE_BATCHES == 0 {
+                self.gather().await;
+            }
             let is_finishing = self.is_finishing.load(Ordering::Acquire);
             let Some(taken) = self.take(&mut node.core.lock().base().store) else {
                 if is_finishing {
@@ -98,6 +104,11 @@ impl<C: Core> Committer<C> {
                 }
                 node.work.notified().await;
                 continue;
+            };
+            lone_batches = if taken.batch.bytes().len() == before && before <= LONE_BYTES {
+                lone_batches.wrapping_add(1)
+            } else {
+                0
             };
             let (own, start) = (self.clone(), taken.batch.start());
             let is_quick = took < QUICK_COMMIT && taken.batch.bytes().len() <= QUICK_BATCH_BYTES;

@@ -7,7 +7,7 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     task::{Context, Poll, ready},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
@@ -38,6 +38,9 @@ const ARRIVING_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
 const UNSENT_BYTES_MAX: usize = 32 << 20;
 /// A stream's buffer stays as large as its largest message. Past this in all, a stream that would grow is ended.
 const BUFFERED_BYTES_MAX: usize = 128 << 20;
+/// A stream that has worked this long in one go waits in line with its actor's other such streams before it goes on. So
+/// only a few of them stand between another actor's call and the processor.
+const HEAVY_WORK: Duration = Duration::from_millis(1);
 /// Messages up to this size are bounded well enough by the number of calls. Calls with no token take no larger one.
 const SMALL_BYTES: usize = 32 << 10;
 
@@ -46,6 +49,7 @@ struct Quota {
     calls: Arc<Semaphore>,
     arriving: Arc<Semaphore>,
     buffered: Arc<Semaphore>,
+    working: Arc<Semaphore>,
     unsent: AtomicUsize,
     sent: Notify,
 }
@@ -57,6 +61,7 @@ impl Quota {
             calls: Arc::new(Semaphore::new(CALLS_MAX)),
             arriving: Arc::new(Semaphore::new(ARRIVING_BYTES_MAX)),
             buffered: Arc::new(Semaphore::new(BUFFERED_BYTES_MAX)),
+            working: Arc::new(Semaphore::new(2 * tokio::runtime::Handle::current().metrics().num_workers())),
             unsent: AtomicUsize::new(0),
             sent: Notify::new(),
         }
@@ -153,7 +158,7 @@ where
             })
         };
         let answer = self.inner.call(request.map(arriving));
-        async move { Ok(answer.await?.map(|body| Body::new(Leaving { body, quota, turn: None, _call: call }))) }.boxed()
+        async move { Ok(answer.await?.map(|body| Body::new(Leaving { body, quota, turn: None, line: None, _call: call }))) }.boxed()
     }
 }
 
@@ -249,6 +254,7 @@ struct Leaving {
     body: Body,
     quota: Arc<Quota>,
     turn: Option<BoxFuture<'static, ()>>,
+    line: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
     _call: OwnedSemaphorePermit,
 }
 
@@ -258,6 +264,8 @@ impl http_body::Body for Leaving {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Next {
         while self.turn.is_some() || self.quota.is_backed_up() {
+            // Its place in line must not wait with it.
+            self.line = None;
             let quota = self.quota.clone();
             let wait = async move {
                 let sent = quota.sent.notified();
@@ -268,7 +276,16 @@ impl http_body::Body for Leaving {
             ready!(self.turn.get_or_insert_with(|| wait.boxed()).poll_unpin(context));
             self.turn = None;
         }
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        let _working = match &mut self.line {
+            Some(line) => ready!(line.poll_unpin(context)),
+            None => None,
+        };
+        let (began, frame) = (Instant::now(), Pin::new(&mut self.body).poll_frame(context));
+        self.line = (began.elapsed() > HEAVY_WORK).then(|| {
+            let place = self.quota.working.clone().acquire_owned();
+            place.then(async |place| tokio::task::yield_now().map(|()| place.ok()).await).boxed()
+        });
+        let frame = ready!(frame);
         let count = |data: Bytes| {
             if data.len() <= SMALL_BYTES {
                 return data;

@@ -29,6 +29,8 @@ async fn malformed_activities_are_refused_with_the_place_and_leave_no_entry() {
             "the token is that of https://vendor.example",
         ),
         (note_with(r#""context":"urn:other""#), "BAD_ACTIVITY", "but the act is sent to"),
+        (note_with(r#""published":"last week""#), "BAD_ACTIVITY", "`published` must be a time"),
+        (note_with(r#""id":"a\nb""#), "BAD_ACTIVITY", "control character"),
         (note_with(r#""id":7"#), "BAD_ACTIVITY", "`id` must be a string"),
         (note_with(r#""proof":{}"#), "BAD_PROOF", "must state its own `id`"),
         (note_with(r#""ledger_position":{}"#), "BAD_STAMP", r#""ledger_position" is not where a stamp goes"#),
