@@ -3,7 +3,7 @@
 # Only the managers are on the database's network, and its port is not published, so it has no password.
 
 x-store: &store
-  CASELEDGER_STORE: postgres://postgres@postgres/postgres
+  CASELEDGER_STORE: postgres://postgres@postgres/postgres?sslmode=disable
 
 x-needs: &needs
   keys:

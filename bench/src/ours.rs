@@ -1,6 +1,6 @@
 //! caseledger, with default settings and through its public calls.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use caseledger_proto::{self as pb, submit_request::Body, submit_result::Outcome};
@@ -8,7 +8,7 @@ use caseledger_shared::{
     chain::{Canonical, Entry, Position},
     serve::payload::to_struct,
 };
-use caseledger_tests::{Client, Cluster, Node, Org, position};
+use caseledger_tests::{Client, Cluster, Node, Org, PATIENCE, position};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -18,7 +18,6 @@ use tonic::Streaming;
 use crate::{
     contest::{Log, Shape, Writer, shape},
     payload,
-    peers::poll,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,27 +88,24 @@ impl Ours {
 
     /// Waits until the replica's status, which shows only what is durable, has every case at its tail.
     async fn await_replica(&self, replica: &Node, org: &Org) -> Result<()> {
-        let (client, expected) = (
-            replica.client(org),
-            self.cases.iter().map(|case| i64::from(case.tail.lock().log_index()) + 1).sum::<i64>(),
-        );
-        let holds_all = async || {
-            let (mut request, mut held) = (pb::GetStatusRequest::default(), 0);
+        let client = replica.client(org);
+        loop {
+            let (mut request, mut held) = (pb::GetStatusRequest::default(), HashMap::new());
             loop {
                 let page = client.replica().get_status(request.clone()).await?.into_inner();
-                held += page
-                    .cases
-                    .iter()
-                    .filter_map(|case| case.ledger_position.as_ref())
-                    .map(|tail| i64::from(tail.log_index()) + 1)
-                    .sum::<i64>();
+                held.extend(page.cases.into_iter().map(|case| (case.case_id, case.ledger_position)));
                 request.page_token = page.next_page_token;
                 if request.page_token.is_empty() {
-                    return Ok(held >= expected);
+                    break;
                 }
             }
-        };
-        poll(holds_all).await
+            let tail = |case: &Case| Some(case.tail.lock().clone());
+            let behind: Vec<_> = self.cases.iter().filter(|case| held.get(&case.id) != Some(&tail(case))).collect();
+            // Asking about every case again and again would take time from the nodes.
+            let Some(case) = fastrand::choice(behind) else { return Ok(()) };
+            let reached = pb::GetCaseRequest { case_id: case.id.clone(), min_position: tail(case) };
+            tokio::time::timeout(PATIENCE, client.ledger().get_case(reached)).await??;
+        }
     }
 
     /// Waits until the manager has signed every tail and, with two followers, until every tail is validated.
@@ -160,7 +156,7 @@ impl Ours {
 #[tonic::async_trait(?Send)]
 impl Log for Ours {
     fn shapes(&self) -> &'static [Shape] {
-        const { &[shape(8, 250, 1), shape(8, 250, 2), shape(16, 125, 4), shape(32, 64, 2)] }
+        const { &[shape(8, 250, 1), shape(8, 250, 2), shape(16, 125, 4), shape(16, 250, 2)] }
     }
 
     async fn writers(&self, shape: Shape) -> Result<Vec<Box<dyn Writer>>> {

@@ -103,6 +103,11 @@ impl ServerArgs {
             .transpose()?
             .cloned()
             .unwrap_or_default();
+        // A node's own settings may be in the environment.
+        anyhow::ensure!(
+            self.context.is_none() || self.identity.as_ref().is_none_or(|identity| *identity == context.identity),
+            "the context has one identity, and --identity or CASELEDGER_IDENTITY gives another; leave one out"
+        );
         if !self.server.is_empty() {
             // A token for the context's audience must not go to some other server.
             context = Context { servers: self.server.clone(), identity: context.identity, ..Context::default() };

@@ -29,7 +29,7 @@ use crate::{
 pub enum Command {
     /// Make an identity: a signing key for the actor's nodes, and the public manifest that vouches for it
     New {
-        /// The actor's URI, such as https://vendor.example
+        /// The actor's URI, such as `https://vendor.example`
         #[arg(long, env = "CASELEDGER_ACTOR", value_name = "URI")]
         actor: ActorId,
         /// Have the actor's replicas co-sign the history of its cases

@@ -43,7 +43,7 @@ impl Dialler {
     pub async fn connect(&self, endpoint: &Endpoint, actor: &ActorId) -> Result<Trusted> {
         let (channel, peer) = connect_proven(endpoint).await?;
         // Another replica of this actor may have announced a rotation that this one has not noticed yet.
-        self.node.notice_identity(&self.identity_folder).await;
+        _ = self.node.notice_identity(&self.identity_folder).await;
         let admitted = self.node.write(|replica, _| {
             let (base, uri) = (replica.base(), endpoint.uri());
             let master = base.wallet().of_actor(actor).map(|known| known.master_key);
@@ -71,7 +71,7 @@ impl Dialler {
     }
 
     pub async fn has_rotated_since(&self, connection: &Trusted) -> bool {
-        self.node.notice_identity(&self.identity_folder).await;
+        _ = self.node.notice_identity(&self.identity_folder).await;
         self.node.step(|replica, _| replica.base().identity().manifest() != connection.own.manifest())
     }
 

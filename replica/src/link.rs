@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use caseledger_proto::{self as pb, node::case_manager_client::CaseManagerClient};
 use caseledger_shared::{
     chain::ActorId,
+    protocol::ToManager,
     refusal,
     refusal::Refusal,
     serve::{
@@ -16,6 +17,7 @@ use caseledger_shared::{
 };
 use tokio::{
     sync::{mpsc, watch},
+    task::spawn_blocking,
     time::{Instant, sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -28,6 +30,9 @@ const HEALTHY_AFTER: Duration = Duration::from_millis(500);
 
 /// Messages are checked and stored this many at a time, which the processor's cache holds.
 const MESSAGES_AT_ONCE: usize = 64;
+
+/// More acts than this are signed on another thread, while this task verifies those that come back.
+const SIGNED_IN_PLACE_MAX: usize = 8;
 
 #[derive(Clone)]
 enum Line {
@@ -134,7 +139,12 @@ impl Link {
             loop {
                 let room = requests.reserve().await?;
                 let mut messages = node.poll(|replica, now, waker| replica.poll_link(now, waker)).await?;
-                messages.iter_mut().for_each(|message| message.sign(manager.own.key()));
+                let (own, acts) = (manager.own.clone(), messages.iter().map(ToManager::act_count).sum::<usize>());
+                let sign = move || {
+                    messages.iter_mut().for_each(|message| message.sign(own.key()));
+                    messages
+                };
+                let messages = if acts > SIGNED_IN_PLACE_MAX { spawn_blocking(sign).await? } else { sign() };
                 room.send(pb::SyncRequest { hello: None, messages: messages.into_iter().map(up_to_wire).collect() });
             }
         };

@@ -90,6 +90,10 @@ pub enum ToManager {
 }
 
 impl ToManager {
+    pub fn act_count(&self) -> usize {
+        if let Self::Acts { acts, .. } = self { acts.len() } else { 0 }
+    }
+
     /// Signs the acts in it. It is done as they leave, with the link's own key, so that an act which crosses a
     /// rotation is signed again on the next link.
     pub fn sign(&mut self, key: &SecretKey) {

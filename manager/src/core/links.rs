@@ -38,6 +38,8 @@ pub(super) struct Link {
     pub grant: Grant,
     pub node: NodeId,
     phase: Phase,
+    /// How many of the cases that it holds the replica has still to state.
+    unstated: u32,
     outbox: VecDeque<ToReplica<Plan>>,
     /// The cases that may have something to send, in turn.
     queue: VecDeque<CaseId>,
@@ -48,7 +50,6 @@ pub(super) struct Link {
 enum Phase {
     /// The replica is stating the cases that it holds.
     Greeting {
-        reads_left: u32,
         until: Duration,
     },
     /// The manager is going through the actor's cases for those that it lacks.
@@ -72,7 +73,7 @@ impl Link {
     }
 
     fn end_greeting_if_due(&mut self, now: Duration) {
-        if matches!(self.phase, Phase::Greeting { reads_left, until } if reads_left == 0 || now >= until) {
+        if matches!(self.phase, Phase::Greeting { until } if self.unstated == 0 || now >= until) {
             self.phase = Phase::Walking { after: String::new() };
             self.sender.wake();
         }
@@ -121,9 +122,7 @@ impl Links {
 
     /// Each linked node, with whether it has stated all its cases.
     pub fn greetings(&self) -> impl Iterator<Item = ((ActorId, NodeId), bool)> {
-        self.open
-            .values()
-            .map(|link| ((link.grant.actor.clone(), link.node), !matches!(link.phase, Phase::Greeting { .. })))
+        self.open.values().map(|link| ((link.grant.actor.clone(), link.node), link.unstated == 0))
     }
 
     /// The replicas dial again at once, and state their positions afresh.
@@ -169,9 +168,10 @@ impl Links {
 impl Manager {
     pub fn open_link(&mut self, id: LinkId, grant: Grant, hello: Hello, now: Now) {
         self.links.of_actor.entry(grant.actor.clone()).or_default().push(id);
-        let phase = Phase::Greeting { reads_left: hello.cases_held, until: now.uptime + GREETING_PAUSE_MAX };
+        let phase = Phase::Greeting { until: now.uptime + GREETING_PAUSE_MAX };
         let (outbox, queue, sender, receiver) = Default::default();
-        let mut link = Link { grant, node: hello.node, phase, outbox, queue, sender, receiver };
+        let mut link =
+            Link { grant, node: hello.node, phase, unstated: hello.cases_held, outbox, queue, sender, receiver };
         link.end_greeting_if_due(now.uptime);
         self.links.open.insert(id, link);
     }
@@ -227,8 +227,9 @@ impl Manager {
             ToManager::Read(statement) => {
                 let answer = self.handle_read(id, &grant.actor, statement, now)?;
                 let link = self.links.link(id)?;
-                if let Phase::Greeting { reads_left, .. } = link.phase {
-                    link.phase = Phase::Greeting { reads_left: reads_left - 1, until: now.uptime + GREETING_PAUSE_MAX };
+                link.unstated = link.unstated.saturating_sub(1);
+                if let Phase::Greeting { until } = &mut link.phase {
+                    *until = now.uptime + GREETING_PAUSE_MAX;
                     link.end_greeting_if_due(now.uptime);
                 }
                 answer

@@ -43,7 +43,7 @@ pub(super) struct Recovery {
     claims_noted: BTreeMap<ActorId, usize>,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
     known: BTreeMap<(CaseId, ActorId), i32>,
-    /// Positions that were taken back and did not fit.
+    /// Signed positions that were taken back. One that did not fit would not fit a second time.
     tried: BTreeSet<Position>,
     /// Cases that are whole again, and may be owed entries of the manager's.
     completed: BTreeSet<CaseId>,
@@ -100,6 +100,7 @@ impl Manager {
             tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`");
             self.base.store.put(RECOVERY.into(), &reason);
             self.recovery.reason = Some(reason.into());
+            self.recovery.tried.clear();
             self.base.set_muted(true);
             self.links.close_all();
         }
@@ -211,7 +212,7 @@ impl Manager {
         }
         self.note_known(case, holder, position.index);
         let is_due = |case: &Case| case.tail.index < position.index && !(is_unvouched && case.incomplete.is_some());
-        if self.base.store.case(case)?.is_none_or(is_due) && self.recovery.tried.insert(position) {
+        if self.base.store.case(case)?.is_none_or(is_due) && (is_unvouched || self.recovery.tried.insert(position)) {
             self.base.store.extend(case, position, is_unvouched)?;
         }
         Ok(())
@@ -221,7 +222,6 @@ impl Manager {
     fn drop_unsigned(&mut self, id: CaseId) -> Result<()> {
         let Some(case) = self.base.store.case(id)? else { return Ok(()) };
         let Some(incomplete) = case.incomplete.filter(|incomplete| incomplete.is_unvouched) else { return Ok(()) };
-        self.recovery.tried.remove(&case.tail);
         let seed = case.state.seed.clone();
         self.base.store.rewind(seed, incomplete.applied.index)
     }
@@ -335,10 +335,7 @@ impl Manager {
                     case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&rest.actor).is_none()
                 }),
             );
-            if !is_strangers
-                && held.map_or(-1, |held| held.index) < rest.claimed.index
-                && !self.recovery.tried.contains(&rest.claimed)
-            {
+            if !is_strangers && held.map_or(-1, |held| held.index) < rest.claimed.index {
                 unsigned.push(UnsignedRest { held, ..rest });
             }
         }
@@ -354,19 +351,18 @@ impl Manager {
     /// ends before the first entry in the manager's own name, which nothing proves.
     pub fn accept_unsigned(&mut self, only: Option<CaseId>) -> Result<()> {
         let mut rests = self.recovery_progress()?.unsigned;
+        rests.retain(|rest| only.is_none_or(|case| case == rest.case));
         rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
-        for rest in rests.into_iter().filter(|rest| only.is_none_or(|case| case == rest.case)) {
-            require!(
-                i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index))
-                    <= UNSIGNED_ENTRIES_MAX,
-                TooLarge,
-                "{} claims over {UNSIGNED_ENTRIES_MAX} unsigned entries of {}; accept the other cases one by one",
-                rest.actor,
-                rest.case
-            );
-            self.take_back(rest.case, rest.claimed, &rest.actor, true)?;
-        }
-        Ok(())
+        let length =
+            |rest: &UnsignedRest| i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index));
+        // The longest claim in each case comes last, and so stays.
+        let longest: BTreeMap<_, _> = rests.iter().rev().map(|rest| (rest.case, length(rest))).collect();
+        require!(
+            longest.values().sum::<i64>() <= UNSIGNED_ENTRIES_MAX,
+            TooLarge,
+            "replicas claim over {UNSIGNED_ENTRIES_MAX} unsigned entries; accept the cases that you believe one by one"
+        );
+        rests.into_iter().try_for_each(|rest| self.take_back(rest.case, rest.claimed, &rest.actor, true))
     }
 
     pub fn release(&mut self, discard_unsigned: bool, now: Now) -> Result<()> {
@@ -378,7 +374,14 @@ impl Manager {
             "replicas hold entries that the manager lacks and has not signed; take them with `caseledger recovery accept`, \
              or have the replicas set them aside with --discard-unsigned"
         );
-        for case in progress.incomplete.into_iter().filter(|_| discard_unsigned) {
+        for case in progress.incomplete {
+            let is_awaited =
+                self.base.store.case(case)?.and_then(|case| case.incomplete).is_some_and(|rest| rest.is_unvouched);
+            require!(
+                discard_unsigned || !is_awaited,
+                WrongState,
+                "the accepted rest of {case} has not come yet; wait, or give it up with --discard-unsigned"
+            );
             self.drop_unsigned(case)?;
         }
         self.base.store.forget(RECOVERY.into());

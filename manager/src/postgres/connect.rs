@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use caseledger_shared::serve::dial::{DIAL_TIMEOUT, DialArgs};
+use caseledger_shared::serve::dial::{DIAL_TIMEOUT, DialArgs, is_loopback};
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::aws_lc_rs,
@@ -48,18 +48,17 @@ impl Address {
             anyhow!("--store is not a URL such as postgres://user:password@host/database; `sslmode` may be `require` or `disable`")
         })?;
         let is_near = |host: &Host| match host {
-            Host::Tcp(name) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()),
+            Host::Tcp(name) => is_loopback(name),
             Host::Unix(_) => true,
         };
-        let may_be_plain = dial.plaintext
-            || config.get_hosts().iter().all(is_near) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
+        let is_local = config.get_hosts().iter().all(is_near) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
         ensure!(
-            may_be_plain || config.get_ssl_mode() != SslMode::Disable,
+            is_local || dial.plaintext || config.get_ssl_mode() != SslMode::Disable,
             "refusing to reach the database in plaintext, since it is not on loopback; use TLS, or --plaintext on a network that you trust"
         );
         // The usual default would let whoever is in between choose plaintext.
         if config.get_ssl_mode() == SslMode::Prefer {
-            config.ssl_mode(if may_be_plain { SslMode::Disable } else { SslMode::Require });
+            config.ssl_mode(if is_local { SslMode::Disable } else { SslMode::Require });
         }
         config
             .application_name("caseledger")

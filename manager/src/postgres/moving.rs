@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use caseledger_shared::{
-    core::HOME,
+    core::{HOME, Service},
     serve::{SharedLog, copy_log},
     store::{Folder, Holding, Store},
 };
@@ -25,7 +25,7 @@ impl Postgres {
         scratch: &Path,
         on_moved: impl Fn(u64),
     ) -> Result<Moved> {
-        let is_managers = store.get::<serde_json::Value>("owner")?.is_some_and(|owner| owner["service"] == "manager");
+        let is_managers = Service::of_log(store)? == Some(Service::Manager);
         ensure!(is_managers, "this is not a manager's data folder");
         let home = self.connect(Default::default(), true).await?;
         self.begin_turn().await?;

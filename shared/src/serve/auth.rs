@@ -29,7 +29,7 @@ pub(super) const MANIFEST: &str = "caseledger-manifest";
 pub(super) const PROOF: &str = "caseledger-proof";
 
 /// Every call under this needs a token, but for the one below: a manifest proves itself. The pages sign in by themselves.
-const GUARDED_PATHS: &str = "/caseledger.";
+pub(super) const GUARDED_PATHS: &str = "/caseledger.";
 const MANIFEST_PATH: &str = "/caseledger.v1.Trust/SubmitManifest";
 const LINK_PATH: &str = "/caseledger.v1.CaseManager/Sync";
 const GOSSIP_PATH: &str = "/caseledger.v1.Trust/Gossip";

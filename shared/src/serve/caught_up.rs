@@ -13,11 +13,11 @@ use http::{Request, Response};
 use tonic::{Status, body::Body};
 use tower::Service;
 
-use super::Node;
+use super::{Node, auth::GUARDED_PATHS, page::SIGNED_IN_PATHS};
 use crate::core::Core;
 
 /// Calls and signed-in pages. Health, reflection and metrics need no log.
-const PATHS: [&str; 2] = ["/caseledger.", "/s/"];
+const PATHS: [&str; 2] = [GUARDED_PATHS, SIGNED_IN_PATHS];
 
 pub(super) struct CaughtUp<C, S> {
     pub node: Arc<Node<C>>,

@@ -68,8 +68,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for Coalesced<T> {
     }
 }
 
-impl<T> Connected for Coalesced<T> {
-    type ConnectInfo = ();
+impl<T: Connected> Connected for Coalesced<T> {
+    type ConnectInfo = T::ConnectInfo;
 
-    fn connect_info(&self) {}
+    fn connect_info(&self) -> Self::ConnectInfo {
+        self.io.connect_info()
+    }
 }

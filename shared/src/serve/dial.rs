@@ -60,9 +60,7 @@ impl DialArgs {
             .keep_alive_timeout(2 * KEEPALIVE);
         if !is_tls {
             ensure!(
-                self.plaintext
-                    || host == "localhost"
-                    || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()),
+                self.plaintext || is_loopback(&host),
                 "refusing to dial {url} in plaintext, since it is not loopback; use https://, or --plaintext on a \
                  network that you trust"
             );
@@ -77,6 +75,10 @@ impl DialArgs {
         };
         endpoint.tls_config(tls.domain_name(host)).context("cannot set up TLS")
     }
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 fn host(uri: &Uri) -> &str {

@@ -280,12 +280,17 @@ fn reflection(services: &[&str]) -> tonic_reflection::server::Builder<'static> {
 
 impl<C: Core> Node<C> {
     async fn keep_time(&self, identity_folder: &Path) {
-        let mut ticks = tokio::time::interval(TICK);
+        let (mut ticks, mut failures) = (tokio::time::interval(TICK), 0);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         for count in (0..IDENTITY_CHECK_TICKS).cycle() {
             ticks.tick().await;
             if count == 0 {
-                self.notice_identity(identity_folder).await;
+                // Files that do not fit each other only once are half-way through being replaced.
+                let failure = self.notice_identity(identity_folder).await.err();
+                failures = if failure.is_some() { failures + 1 } else { 0_u64 };
+                if let Some(failure) = failure.filter(|_| failures == 2) {
+                    tracing::error!("cannot use the identity files, so a rotation would not be taken up: {failure:#}");
+                }
             }
             // Damage has been named where it was found.
             if let Ok((Err(refusal), _)) = self.write(|core, now| core.tick(now)).await
@@ -296,12 +301,10 @@ impl<C: Core> Node<C> {
         }
     }
 
-    /// Takes up a rotated key. Files that do not fit each other are half-way through being replaced.
-    pub async fn notice_identity(&self, folder: &Path) {
-        if let Ok(identity) = read_identity(folder)
-            && let Ok((Err(refusal), _)) = self.write(|core, _| core.base().adopt(identity)).await
-        {
-            tracing::warn!("cannot use the new identity files: {refusal}");
-        }
+    /// Takes up a rotated key.
+    pub async fn notice_identity(&self, folder: &Path) -> Result<()> {
+        let identity = read_identity(folder)?;
+        // While the node takes no writes, the files wait for the next look.
+        Ok(self.write(|core, _| core.base().adopt(identity)).await.map_or(Ok(()), |(adopted, _)| adopted)?)
     }
 }

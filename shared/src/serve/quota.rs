@@ -20,7 +20,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tonic::{Status, body::Body};
 use tower::Service;
 
-use super::{MESSAGE_BYTES_MAX, Node, limits::too_large, process::now};
+use super::{MESSAGE_BYTES_MAX, Node, auth::GUARDED_PATHS, limits::too_large, page::SIGNED_IN_PATHS, process::now};
 use crate::{
     chain::ActorId,
     core::{Allowance, Core},
@@ -96,7 +96,7 @@ enum Holder {
     Kind(Option<&'static str>),
 }
 
-const OPEN_PATHS: [&str; 4] = ["/grpc.", "/caseledger.", "/s/", "/metrics"];
+const OPEN_PATHS: [&str; 4] = ["/grpc.", GUARDED_PATHS, SIGNED_IN_PATHS, "/metrics"];
 
 #[derive(Default)]
 pub(super) struct Quotas(Mutex<HashMap<Holder, Arc<Quota>>>);

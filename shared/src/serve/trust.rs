@@ -28,7 +28,7 @@ const SUBMISSION_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct TrustService<C> {
     node: Arc<Node<C>>,
-    submitters: Mutex<Cache<Option<IpAddr>, Allowance>>,
+    submitters: Mutex<Cache<Submitter, Allowance>>,
 }
 
 impl<C: Core> TrustService<C> {
@@ -37,19 +37,22 @@ impl<C: Core> TrustService<C> {
             .max_decoding_message_size(super::MESSAGE_BYTES_MAX)
     }
 
-    fn check_rate(&self, address: Option<IpAddr>) -> Result<()> {
+    fn check_rate(&self, submitter: Submitter) -> Result<()> {
         let mut submitters = self.submitters.lock();
         let mut allowance =
-            submitters.get(&address).copied().unwrap_or(Allowance::new(SUBMISSION_BURST, SUBMISSION_INTERVAL));
+            submitters.get(&submitter).copied().unwrap_or(Allowance::new(SUBMISSION_BURST, SUBMISSION_INTERVAL));
         require!(
             allowance.take(now().uptime),
             RateLimited,
             "too many manifests from this address; wait, then try again"
         );
-        submitters.insert(address, allowance);
+        submitters.insert(submitter, allowance);
         Ok(())
     }
 }
+
+/// An address, and the actor if the call has a token.
+type Submitter = (Option<IpAddr>, Option<crate::chain::ActorId>);
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -70,7 +73,10 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
     }
 
     async fn submit_manifest(&self, request: Request<pb::SubmitManifestRequest>) -> Answer<pb::SubmitManifestResponse> {
-        self.check_rate(request.remote_addr().map(|address| address.ip()))?;
+        self.check_rate((
+            request.remote_addr().map(|address| address.ip()),
+            caller(&request).ok().map(|grant| grant.actor),
+        ))?;
         let manifest = UncheckedManifest::parse(&request.get_ref().manifest_json)?.verify()?;
         let newer = self.node.commit(|core, now| {
             // A refusal would tell anyone which keys this node knows.

@@ -162,7 +162,9 @@ impl<C: Core> Committer<C> {
     /// Follows and writes the shared log, until the node is finishing and nothing is left. It starts in its turn.
     pub async fn take_turns(&self, mut sharing: Sharing, wishes: &Wishes) -> Result<()> {
         while let Err(error) = self.follow_and_write(&mut *sharing.log, wishes).await {
-            tracing::error!("the database is away, and calls are refused until it is back: {error:#}");
+            tracing::error!(
+                "cannot use the database, or the copy of it here, and calls are refused until that is over: {error:#}"
+            );
             {
                 let _core = self.node.core.lock();
                 self.begin_anew(self.node.durable(), Writing::Refused);

@@ -256,3 +256,10 @@ async fn an_act_in_a_validators_name_needs_its_proof_at_the_manager_and_at_every
     );
     direct.submit(&case, &signed(&next, &guest.identity())).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_node_says_so_when_it_cannot_use_its_identity_files() {
+    let cluster = Cluster::start().await;
+    std::fs::write(cluster.operator.folder.join("signing.key"), "spoiled").unwrap();
+    cluster.manager.logs("ERROR", "a rotation would not be taken up").await;
+}

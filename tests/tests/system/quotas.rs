@@ -54,3 +54,15 @@ async fn a_participant_cannot_grow_a_case_without_end_and_can_always_leave() {
     client.act(&case, note("notes still go")).await;
     client.act(&case, on("Leave", &case)).await;
 }
+
+#[tokio::test]
+async fn strangers_who_flood_a_node_with_manifests_do_not_keep_out_an_actors() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let (stranger, request) = (
+        cluster.manager.client_with("none"),
+        pb::SubmitManifestRequest { manifest_json: vendor.identity().manifest().to_json() },
+    );
+    let submit = async |client: &Client| client.trust().submit_manifest(request.clone()).await;
+    while join_all((0..200).map(|_| submit(&stranger))).await.iter().all(Result::is_ok) {}
+    assert!(join_all((0..10).map(|_| submit(&client))).await.iter().all(Result::is_ok));
+}

@@ -213,3 +213,19 @@ async fn an_accepted_rest_cannot_speak_for_the_manager_or_block_its_case() {
         assert_eq!(position(&client.act(&chain.case, note("goes on")).await.ledger_position).index, 2);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_has_reported_only_once_it_has_stated_every_case() {
+    let mut cluster = Cluster::prepare_embedded();
+    cluster.manager.argv.push("--recover".into());
+    cluster.manager.start().await;
+    let vendor = cluster.enrol("vendor").await;
+    let mut slow = Peer::connect(&cluster.manager.client(&vendor), 4).await;
+    for answer in [" no", " yes"] {
+        // It states two cases.
+        slow.drain().await;
+        assert!(
+            succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "status"])).trim_end().ends_with(answer)
+        );
+    }
+}
