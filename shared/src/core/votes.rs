@@ -93,7 +93,7 @@ impl Base {
         let case = vote.case_id;
         let is_managers = vote.master_key == self.manager.master_key;
         let signed_before =
-            if is_managers { self.vote(case, &vote.master_key)?.map_or(-1, |held| held.index()) } else { i32::MAX };
+            self.signed_before(vote, is_managers.then(|| self.vote(case, &vote.master_key)).transpose()?.flatten());
         self.store.put(format!("{}{}", votes_prefix(case), vote.master_key), vote);
         self.notary.untallied.insert(case);
         self.relay(vote, signed_before, source)?;
@@ -103,14 +103,23 @@ impl Base {
         Ok(())
     }
 
+    /// How far peers have been sent the manager's signature, if `vote` is the manager's and replaces `before`. One
+    /// under an earlier key may have been refused as stale.
+    fn signed_before(&self, vote: &Validation, before: Option<Validation>) -> i32 {
+        match before.filter(|before| before.sequence == vote.sequence) {
+            _ if vote.master_key != self.manager.master_key => i32::MAX,
+            before => before.map_or(-1, |before| before.index()),
+        }
+    }
+
     /// Relays a fact that another node has written, if it is a validation.
     pub(super) fn absorb_vote(&mut self, name: &str, before: Option<&serde_json::Value>) -> Result<()> {
         if name.starts_with(VOTES)
             && let Some(vote) = self.store.get::<Validation>(name)?
         {
-            let before = before.and_then(|before| before["ledgerPosition"]["logIndex"].as_i64()).unwrap_or(-1) as i32;
+            let before = before.and_then(|before| serde_json::from_value(before.clone()).ok());
             self.notary.untallied.insert(vote.case_id);
-            self.relay(&vote, if vote.master_key == self.manager.master_key { before } else { i32::MAX }, None)?;
+            self.relay(&vote, self.signed_before(&vote, before), None)?;
         }
         Ok(())
     }

@@ -58,6 +58,12 @@ fn replicas_converge_under_any_faults() {
     });
 }
 
+/// A participant that is cut off is sent its cut-off under the manager's old key, just as the manager rotates.
+#[test]
+fn a_seed_that_once_failed_passes() {
+    simulate(7657);
+}
+
 #[test]
 fn a_seed_replays_to_the_byte() {
     for seed in 0..5 {
