@@ -170,7 +170,7 @@ async fn compose_scales_under_writes_and_keeps_every_entry() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker and Compose"]
-async fn the_override_runs_two_managers_on_postgresql() {
+async fn long_the_override_runs_two_managers_on_postgresql() {
     let compose = Compose::build_from("docker-compose.yml:docker-compose.postgres.yml");
     compose.run("up -d");
     let client = compose.replicas(2, &compose.run("exec -T replica caseledger token")).await.remove(0);

@@ -125,7 +125,7 @@ async fn flood(connect: impl Fn() -> Client, case: &str, refused: &Arc<AtomicUsi
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker and Compose"]
-async fn an_overloaded_node_stays_within_its_memory_and_serves_another_actor() {
+async fn long_an_overloaded_node_stays_within_its_memory_and_serves_another_actor() {
     let compose = Compose::build();
     compose.run("up -d --scale replica=1");
     let id = compose.healthy("manager", 1).await[0]["Id"].as_str().unwrap().to_owned();

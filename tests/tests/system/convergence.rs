@@ -145,8 +145,12 @@ async fn healthy_links_hold_nothing_reject_nothing_and_replay_nothing() {
         };
         let (made, late) =
             tokio::join!(stream::iter(0..50).map(make).buffered(8).collect::<Vec<_>>(), cluster.replica(&vendor));
-        cases.extend(made);
         replicas.push(late);
+        // A link that a busy machine holds up for seconds is not a healthy one.
+        for replica in &replicas {
+            replica.client(&vendor).manager_signed(&made[49].1, made[49].0).await;
+        }
+        cases.extend(made);
     }
     cases.sort_by_key(|(_, case)| case.clone());
     assert_eq!(direct.tail(&cases[999].1).await, cases[999].0);

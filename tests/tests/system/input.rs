@@ -128,7 +128,7 @@ pub fn past_each_limit(case: &str) -> Vec<(&'static str, pb::SubmitRequest, &'st
     let values =
         vec![
             Value { kind: Some(Kind::StructValue(Struct { fields: [(String::new(), Value::default())].into() })) };
-            1_000_000
+            200_000
         ];
     let list = Value { kind: Some(Kind::ListValue(prost_types::ListValue { values })) };
     vec![
@@ -136,7 +136,7 @@ pub fn past_each_limit(case: &str) -> Vec<(&'static str, pb::SubmitRequest, &'st
         ("a large message", Client::request(case, &"x".repeat(9 << 20)), "TOO_LARGE"),
         ("deep JSON", Client::request(case, &"[".repeat(1 << 20)), "TOO_DEEP"),
         ("a deep Struct", as_struct(nested_struct(60)), "TOO_DEEP"),
-        ("a Struct of a million objects", as_struct(Struct { fields: [("a".into(), list)].into() }), "TOO_LARGE"),
+        ("a Struct of 200,000 objects", as_struct(Struct { fields: [("a".into(), list)].into() }), "TOO_LARGE"),
     ]
 }
 
@@ -146,5 +146,5 @@ async fn a_message_that_would_unfold_into_much_memory_is_refused_before_it_does(
     let (_, request, reason) = past_each_limit(&client.create("limits").await).pop().unwrap();
     assert_refused(client.ledger().submit(request.clone()).await, Code::InvalidArgument, reason, "100,000 values");
     assert_refused(client.submit_all(vec![request]).await, Code::InvalidArgument, reason, "100,000 values");
-    assert!(cluster.manager.memory_kib("VmHWM") < 200 << 10);
+    assert!(cluster.manager.memory_kib("VmHWM") < 100 << 10);
 }
