@@ -47,6 +47,11 @@ impl Cursor {
         self.stated.is_some()
     }
 
+    /// Whether the replica has stated this much before, and nothing has parked the cursor since.
+    pub fn repeats(&self, index: i32) -> bool {
+        self.stated >= Some(index) && !self.is_parked
+    }
+
     pub fn acknowledged(&self) -> i32 {
         self.stated.unwrap_or(-1).max(-1)
     }

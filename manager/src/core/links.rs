@@ -28,6 +28,7 @@ const POLL_BYTES: usize = 192 << 10;
 const POLL_MESSAGES: usize = 1024;
 /// Past this many answers waiting, the link's own messages wait too.
 const OUTBOX_MAX: usize = 64;
+const BACKED_UP_FOR: Duration = Duration::from_secs(10);
 /// How long a replica may pause in its opening Reads before it is seeded with whatever it has not named.
 const GREETING_PAUSE_MAX: Duration = Duration::from_secs(10);
 /// A replica that has lost a case's seed and all its entries has no way to ask. So a seed that draws no word is repeated.
@@ -40,6 +41,8 @@ pub(super) struct Link {
     phase: Phase,
     /// How many of the cases that it holds the replica has still to state.
     unstated: u32,
+    /// Until then the link counts as backed up: what it states is old by the time that it is heard, and shows no loss.
+    pub backed_up_until: Duration,
     outbox: VecDeque<ToReplica<Plan>>,
     /// The cases that may have something to send, in turn.
     queue: VecDeque<CaseId>,
@@ -170,8 +173,17 @@ impl Manager {
         self.links.of_actor.entry(grant.actor.clone()).or_default().push(id);
         let phase = Phase::Greeting { until: now.uptime + GREETING_PAUSE_MAX };
         let (outbox, queue, sender, receiver) = Default::default();
-        let mut link =
-            Link { grant, node: hello.node, phase, unstated: hello.cases_held, outbox, queue, sender, receiver };
+        let mut link = Link {
+            grant,
+            node: hello.node,
+            phase,
+            unstated: hello.cases_held,
+            backed_up_until: Duration::ZERO,
+            outbox,
+            queue,
+            sender,
+            receiver,
+        };
         link.end_greeting_if_due(now.uptime);
         self.links.open.insert(id, link);
     }
@@ -211,11 +223,12 @@ impl Manager {
     }
 
     /// Whether the link may be given more messages. A replica that does not read its answers must not pile them up.
-    pub fn poll_room(&mut self, id: LinkId, waker: &Waker) -> Poll<Result<()>> {
+    pub fn poll_room(&mut self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<()>> {
         let link = self.links.link(id)?;
         if link.outbox.len() < OUTBOX_MAX {
             return Poll::Ready(Ok(()));
         }
+        link.backed_up_until = now.uptime + BACKED_UP_FOR;
         link.receiver.wait(waker);
         Poll::Pending
     }
@@ -269,6 +282,9 @@ impl Manager {
         {
             bytes += self.advance(id, &actor, case, POLL_BYTES - bytes, &mut messages, now)?;
             count += 1;
+        }
+        if bytes >= POLL_BYTES {
+            self.links.link(id)?.backed_up_until = now.uptime + BACKED_UP_FOR;
         }
         if !messages.is_empty() {
             return Poll::Ready(Ok(messages));

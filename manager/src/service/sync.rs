@@ -63,8 +63,10 @@ impl Link {
     async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
         for message in messages {
             let message = up_from_wire(message, &grant.actor, now().wall)?;
-            std::future::poll_fn(|context| self.node.step(|manager, _| manager.poll_room(self.id, context.waker())))
-                .await?;
+            std::future::poll_fn(|context| {
+                self.node.step(|manager, now| manager.poll_room(self.id, now, context.waker()))
+            })
+            .await?;
             self.node.write(|manager, now| manager.handle(self.id, message, now)).await?.0?;
         }
         Ok(())
