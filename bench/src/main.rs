@@ -44,6 +44,9 @@ pub struct Args {
     /// Only these parts of the contest
     #[arg(long, value_delimiter = ',', default_value = "batched,single,replicated")]
     parts: Vec<contest::Part>,
+    /// Only these parts of `scale`
+    #[arg(long, value_delimiter = ',', default_value = "entries,cases,participants,links,commands")]
+    growth: Vec<scale::Part>,
     /// Leave the peers out
     #[arg(long)]
     no_peers: bool,

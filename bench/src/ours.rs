@@ -34,6 +34,14 @@ pub struct Case {
     pub id: String,
     /// Of the last receipt: the next act's stamp.
     tail: Mutex<pb::LedgerPosition>,
+    before_tail: Mutex<Option<pb::LedgerPosition>>,
+}
+
+impl Case {
+    /// Of the receipt before the last.
+    pub fn near_tail(&self) -> Position {
+        position(&self.before_tail.lock())
+    }
 }
 
 pub struct Ours {
@@ -73,6 +81,7 @@ impl Ours {
             anyhow::Ok(Case {
                 id: case.seed.context("no seed")?.case_id,
                 tail: Mutex::new(case.ledger_position.context("no position")?),
+                before_tail: Mutex::default(),
             })
         };
         Ok(stream::iter(0..count).map(create).buffered(64).try_collect::<Vec<_>>().await?.into())
@@ -156,7 +165,7 @@ impl Ours {
 #[tonic::async_trait(?Send)]
 impl Log for Ours {
     fn shapes(&self) -> &'static [Shape] {
-        const { &[shape(8, 250, 1), shape(8, 250, 2), shape(16, 125, 4), shape(16, 250, 2)] }
+        const { &[shape(8, 250, 1), shape(8, 250, 2), shape(16, 250, 2), shape(32, 250, 2)] }
     }
 
     async fn writers(&self, shape: Shape) -> Result<Vec<Box<dyn Writer>>> {
@@ -223,7 +232,7 @@ impl Submitter {
     fn note(&self, case: usize, receipt: pb::SubmitResponse) -> Result<()> {
         let (position, mut tail) = (receipt.ledger_position.context("no position")?, self.cases[case].tail.lock());
         if position.log_index > tail.log_index {
-            *tail = position;
+            *self.cases[case].before_tail.lock() = Some(std::mem::replace(&mut *tail, position));
         }
         Ok(())
     }

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use caseledger_proto::submit_result::Outcome;
-use caseledger_shared::chain::Position;
 use caseledger_tests::{Client, Node, succeed};
 use serde_json::json;
 
@@ -30,35 +29,33 @@ async fn fill(ours: &Ours, count: usize) -> Result<f64> {
     Ok(drive(ours.writers(shape(8, 250, 1)).await?, 250, ours.cases.len(), count, Duration::MAX).await?.rate)
 }
 
-/// Times an append, a `GetCase` and a `Read` near the tail, over cases drawn from all of them.
-async fn probe(ours: &Ours, args: &Args, report: &mut Report, name: &str) -> Result<()> {
-    // What has just been written is still being signed and indexed.
-    ours.await_signatures().await?;
-    let (client, runs) = (ours.client(), args.scaled(1000));
-    let (mut random, mut writer) = (fastrand::Rng::with_seed(7), ours.writers(shape(1, 1, 1)).await?.remove(0));
-    let mut draw = || (0..runs).map(|_| random.usize(..ours.cases.len())).collect::<Vec<_>>();
-    let (written, shown, mut before) = (draw(), draw(), Vec::<Position>::new());
-    for case in &written {
-        before.push(client.tail(&ours.cases[*case].id).await);
+/// Times an append, a `GetCase` and a `Read` of the last entry, each in a case drawn afresh. The nodes take turns call
+/// by call, so that the machine's drift falls on all alike.
+async fn probe(sizes: &[(Ours, String)], args: &Args, report: &mut Report) -> Result<()> {
+    let (mut random, mut callers) = (fastrand::Rng::with_seed(7), Vec::new());
+    for (ours, _) in sizes {
+        // What has just been written is still being signed and indexed.
+        ours.await_signatures().await?;
+        callers.push((ours.client(), ours.writers(shape(1, 1, 1)).await?.remove(0)));
     }
-    let near = |run: usize| if ours.cases.len() == 1 { runs - 1 } else { run };
-    report.own(
-        &format!("append_{name}"),
-        typical(runs, async |run| writer.write(&[written[run]]).await.unwrap()).await,
-        "ms",
-    );
-    report.own(
-        &format!("get_case_{name}"),
-        typical(runs, async |run| drop(client.case(&ours.cases[shown[run]].id).await)).await,
-        "ms",
-    );
-    if ours.cases.len() == 1 {
-        before[runs - 1] = client.tail(&ours.cases[0].id).await;
-        writer.write(&[0]).await?;
+    for call in ["get_case", "read", "append"] {
+        let mut times = vec![Vec::new(); sizes.len()];
+        for turn in (0..sizes.len()).cycle().take(args.scaled(2000) * sizes.len()) {
+            let (cases, (client, writer)) = (&sizes[turn].0.cases, &mut callers[turn]);
+            let (number, began) = (random.usize(..cases.len()), Instant::now());
+            let case = &cases[number];
+            match call {
+                "get_case" => drop(client.case(&case.id).await),
+                "read" => ensure!(client.read(&case.id, Some(case.near_tail())).await?.2.len() == 1, "not one entry"),
+                _ => writer.write(&[number]).await?,
+            }
+            times[turn].push(began.elapsed().as_secs_f64() * 1e3);
+        }
+        sizes
+            .iter()
+            .zip(times)
+            .for_each(|((_, name), times)| report.own(&format!("{call}_{name}"), median(times), "ms"));
     }
-    let read =
-        async |run: usize| drop(client.read(&ours.cases[written[run]].id, Some(before[near(run)])).await.unwrap());
-    report.own(&format!("read_{name}"), typical(runs, read).await, "ms");
     Ok(())
 }
 
@@ -84,25 +81,44 @@ async fn crowd(ours: &Ours, count: usize) -> Vec<String> {
     ours.cluster.enrol_crowd(count).await.iter().map(|(identity, _)| identity.actor().to_string()).collect()
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Part {
+    Entries,
+    Cases,
+    Participants,
+    Links,
+    Commands,
+}
+
 pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
-    long_case(args, report).await?;
-    many_cases(args, report).await?;
-    many_participants(args, report).await?;
-    many_links(args, report).await?;
-    for_people(args, report).await
+    for part in &args.growth {
+        match part {
+            Part::Entries => long_case(args, report).await?,
+            Part::Cases => many_cases(args, report).await?,
+            Part::Participants => many_participants(args, report).await?,
+            Part::Links => many_links(args, report).await?,
+            Part::Commands => for_people(args, report).await?,
+        }
+    }
+    Ok(())
 }
 
 async fn long_case(args: &Args, report: &mut Report) -> Result<()> {
-    let (mut ours, mut held) = (Ours::start(1, 0, Route::Stream).await?, 0);
-    memory(&ours, report, "memory_idle", "VmRSS");
-    for entries in [10, 500_000, 1_000_000, 5_000_000] {
-        let rate = fill(&ours, args.scaled(entries - held)).await?;
-        if held > 0 {
+    let mut sizes = Vec::new();
+    for entries in [10, 500_000, 5_000_000] {
+        let (ours, name) = (Ours::start(1, 0, Route::Stream).await?, format!("at_{entries}_entries"));
+        let rate = fill(&ours, args.scaled(entries)).await?;
+        if entries == 10 {
+            memory(&ours, report, "memory_idle", "VmRSS");
+        } else {
             report.own(&format!("batched_up_to_{entries}_entries"), rate, "entries/s");
         }
-        held = entries;
-        probe(&ours, args, report, &format!("at_{entries}_entries")).await?;
+        // Of many writers' receipts, the one before the last need not be for the entry before it.
+        ours.writers(shape(1, 1, 1)).await?[0].write(&[0]).await?;
+        sizes.push((ours, name));
     }
+    probe(&sizes, args, report).await?;
+    let (mut ours, _) = sizes.remove(2);
     memory(&ours, report, "memory_at_5000000_entries", "VmHWM");
     ours.cluster.manager.kill();
     let began = Instant::now();
@@ -113,6 +129,7 @@ async fn long_case(args: &Args, report: &mut Report) -> Result<()> {
 }
 
 async fn many_cases(args: &Args, report: &mut Report) -> Result<()> {
+    let mut sizes = Vec::new();
     for cases in [10_000, 100_000] {
         let (mut ours, began) = (Ours::start(0, 0, Route::Stream).await?, Instant::now());
         ours.cases = ours.create(args.scaled(cases)).await?;
@@ -122,11 +139,13 @@ async fn many_cases(args: &Args, report: &mut Report) -> Result<()> {
             "cases/s",
         );
         report.own(&format!("batched_over_{cases}_cases"), fill(&ours, args.scaled(200_000)).await?, "entries/s");
-        probe(&ours, args, report, &format!("among_{cases}_cases")).await?;
-        ours.replicas.push(ours.cluster.replica(&ours.orgs[0]).await);
-        ours.await_followers(0).await?;
-        memory(&ours, report, &format!("memory_at_{cases}_cases"), "VmHWM");
+        sizes.push((ours, format!("among_{cases}_cases")));
     }
+    probe(&sizes, args, report).await?;
+    let (mut ours, _) = sizes.remove(1);
+    ours.replicas.push(ours.cluster.replica(&ours.orgs[0]).await);
+    ours.await_followers(0).await?;
+    memory(&ours, report, "memory_at_100000_cases", "VmHWM");
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use caseledger_shared::{
     store::{Folder, Store},
 };
 
-use crate::output::{progress, say};
+use crate::output::{counted, progress, say};
 
 /// Verify a stopped node's data folder: every checksum, hash and link, and each case's rules. It changes nothing
 #[derive(clap::Args)]
@@ -79,6 +79,7 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
         "{} is damaged; delete its index/ and start the node, which then takes what is missing back from its peers",
         data.display()
     );
-    say!("{} cases with {total} entries verify.", cases.len())?;
+    let (cases, entries) = (counted(cases.len() as u64, "case", "cases"), counted(total, "entry", "entries"));
+    say!("Everything verifies: {cases}, {entries}.")?;
     Ok((folder, store))
 }

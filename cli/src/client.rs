@@ -19,7 +19,7 @@ use caseledger_shared::{
         process::{now, random_uuid},
         wire::optional_position,
     },
-    trust::{Identity, Manifest, TokenTerms},
+    trust::{Identity, Manifest, Scope, TokenTerms},
 };
 use tonic::{Code, Response, Status, transport::Channel};
 
@@ -135,8 +135,10 @@ impl Client {
                 .submit_manifest(pb::SubmitManifestRequest { manifest_json: identity.manifest().to_json() })
                 .await;
         }
-        let token = identity
-            .token(&TokenTerms { audience: &[audience], lifetime: TOKEN_LIFETIME, read_only: false }, now().wall);
+        let token = identity.token(
+            &TokenTerms { audience: &[audience], lifetime: TOKEN_LIFETIME, scope: Scope::Unlimited },
+            now().wall,
+        );
         Ok(Self { context, channel: authorized(channel, &token)?, identity, url, wants_json: false })
     }
 

@@ -16,7 +16,7 @@ use caseledger_shared::{
         },
         process::{now, parse_duration, random},
     },
-    trust::{Identity, Manifest, Policy, SecretKey, TokenTerms},
+    trust::{Identity, Manifest, Policy, Scope, SecretKey, TokenTerms},
 };
 
 use crate::{
@@ -187,10 +187,18 @@ pub struct TokenArgs {
     /// Allow no writes with it
     #[arg(long, env = "CASELEDGER_READ_ONLY")]
     read_only: bool,
+    /// Allow nothing with it but to scrape /metrics
+    #[arg(long)]
+    metrics_only: bool,
 }
 
 pub fn token(args: TokenArgs) -> Result<()> {
     let identity = read_identity(&args.identity)?;
     let audience = if args.audience.is_empty() { std::slice::from_ref(identity.actor()) } else { &args.audience };
-    Ok(say!("{}", identity.token(&TokenTerms { audience, lifetime: args.ttl, read_only: args.read_only }, now().wall))?)
+    let scope = match args {
+        TokenArgs { metrics_only: true, .. } => Scope::Metrics,
+        TokenArgs { read_only: true, .. } => Scope::Read,
+        _ => Scope::Unlimited,
+    };
+    Ok(say!("{}", identity.token(&TokenTerms { audience, lifetime: args.ttl, scope }, now().wall))?)
 }

@@ -102,3 +102,7 @@ pub fn short_time(time: &str) -> String {
 pub fn index(position: &Option<pb::LedgerPosition>) -> String {
     position.as_ref().map_or("-".into(), |position| position.log_index().to_string())
 }
+
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}

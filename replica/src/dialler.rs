@@ -13,7 +13,7 @@ use caseledger_shared::{
         gossip::converse,
         process::now,
     },
-    trust::{Identity, Manifest, TokenTerms},
+    trust::{Identity, Manifest, Scope, TokenTerms},
 };
 use tokio::{
     sync::mpsc,
@@ -65,8 +65,11 @@ impl Dialler {
             self.node.step(|replica, _| replica.base().may_sign()),
             "this node's own manifest has been superseded or revoked"
         );
-        let terms =
-            TokenTerms { audience: std::slice::from_ref(actor), lifetime: self.token_lifetime, read_only: false };
+        let terms = TokenTerms {
+            audience: std::slice::from_ref(actor),
+            lifetime: self.token_lifetime,
+            scope: Scope::Unlimited,
+        };
         Ok(Trusted { channel: authorized(channel, &own.token(&terms, now().wall))?, own, peer })
     }
 

@@ -161,6 +161,8 @@ impl Link {
                     })
                     .await?
                     .0?;
+                    // Acts that wait to be signed, or to leave, must not wait for all of these.
+                    tokio::task::yield_now().await;
                 }
             }
             bail!("the manager ended the link")

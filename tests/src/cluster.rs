@@ -14,7 +14,7 @@ use caseledger_shared::{
         identity_files::{MANIFEST, REVOCATION, read_identity},
         process::{now, random},
     },
-    trust::{Identity, Manifest, Policy, PublicKey, SecretKey, TokenTerms},
+    trust::{Identity, Manifest, Policy, PublicKey, Scope, SecretKey, TokenTerms},
 };
 use futures_util::StreamExt;
 use tempfile::TempDir;
@@ -87,12 +87,19 @@ impl Org {
     }
 
     pub fn token(&self, audience: &ActorId) -> String {
-        self.token_for(audience, Duration::from_secs(7200), false)
+        self.token_for(audience, Duration::from_secs(7200), Scope::Unlimited)
     }
 
-    pub fn token_for(&self, audience: &ActorId, lifetime: Duration, read_only: bool) -> String {
-        self.identity().token(&TokenTerms { audience: std::slice::from_ref(audience), lifetime, read_only }, now().wall)
+    pub fn token_for(&self, audience: &ActorId, lifetime: Duration, scope: Scope) -> String {
+        self.identity().token(&TokenTerms { audience: std::slice::from_ref(audience), lifetime, scope }, now().wall)
     }
+}
+
+/// The URL of a new database, if `CASELEDGER_TEST_STORE` is that of a PostgreSQL server.
+pub fn new_database() -> Option<String> {
+    let (server, name) = (std::env::var("CASELEDGER_TEST_STORE").ok()?, format!("test_{}", fastrand::u64(..)));
+    succeed(command("psql").args([&format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")]));
+    Some(format!("{server}/{name}"))
 }
 
 pub struct Cluster {
@@ -103,14 +110,10 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Its manager has not been started. If `CASELEDGER_TEST_STORE` is a PostgreSQL server's URL, it uses a new database there.
+    /// Its manager has not been started. It is on the store that is under test.
     pub fn prepare() -> Self {
         let mut cluster = Self::prepare_embedded();
-        if let Ok(server) = std::env::var("CASELEDGER_TEST_STORE") {
-            let name = format!("test_{}", fastrand::u64(..));
-            succeed(command("psql").args([&format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")]));
-            cluster.manager.argv.extend(["--store".into(), format!("{server}/{name}")]);
-        }
+        cluster.manager.argv.extend(new_database().into_iter().flat_map(|url| ["--store".into(), url]));
         cluster
     }
 

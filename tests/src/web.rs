@@ -1,6 +1,7 @@
 //! A node's pages and metrics, fetched without a browser.
 
 use caseledger_proto as pb;
+use caseledger_shared::trust::Scope;
 use http::{Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use tonic::body::Body;
@@ -42,7 +43,7 @@ impl Node {
     }
 
     pub async fn metrics(&self, own: &Org) -> String {
-        let token = own.token_for(&self.actor, crate::PATIENCE, true);
+        let token = own.token_for(&self.actor, crate::PATIENCE, Scope::Metrics);
         let response = self.get("/metrics", &[("authorization", &format!("Bearer {token}"))]).await;
         assert_eq!(response.status(), StatusCode::OK, "{}", response.body());
         response.into_body()

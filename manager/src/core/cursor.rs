@@ -47,11 +47,6 @@ impl Cursor {
         self.stated.is_some()
     }
 
-    /// Whether the replica has stated this much before, and nothing has parked the cursor since.
-    pub fn repeats(&self, index: i32) -> bool {
-        self.stated >= Some(index) && !self.is_parked
-    }
-
     pub fn acknowledged(&self) -> i32 {
         self.stated.unwrap_or(-1).max(-1)
     }
@@ -69,8 +64,8 @@ impl Cursor {
     }
 
     /// Takes a position that the ledger holds. Returns whether entries are now to be sent a second time.
-    pub fn note_stated(&mut self, index: i32, is_reject: bool, now: Duration) -> bool {
-        self.is_parked = false;
+    pub fn note_stated(&mut self, index: i32, is_reject: bool, is_backed_up: bool, now: Duration) -> bool {
+        let was_parked = std::mem::take(&mut self.is_parked);
         let has_advanced = self.stated.is_none_or(|stated| index > stated);
         let is_lost = if has_advanced {
             (self.stated, self.waiting_since, self.wait) = (Some(index), now, FIRST_WAIT);
@@ -78,7 +73,8 @@ impl Cursor {
             // A slow replica also advances long after the send. Only a Reject shows a gap.
             is_reject && now >= self.last_sent + FIRST_WAIT
         } else {
-            now >= self.waiting_since + self.wait
+            // What a backed-up link repeats is old by the time that it is heard, and shows no loss.
+            (is_reject || was_parked || !is_backed_up) && now >= self.waiting_since + self.wait
         };
         if !is_lost || index >= self.sent {
             return false;

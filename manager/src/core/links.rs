@@ -23,7 +23,8 @@ use super::{
     cursor::{Cursor, NOTHING},
 };
 
-/// What one poll yields, so that it fits in a message and in the processor's cache: this many bytes of entries, or one entry, and this many others.
+/// What one poll yields, so that it fits in a message and in the processor's cache: this many bytes of entries, or one
+/// entry, and this many others.
 const POLL_BYTES: usize = 192 << 10;
 const POLL_MESSAGES: usize = 1024;
 /// Past this many answers waiting, the link's own messages wait too.
@@ -41,7 +42,7 @@ pub(super) struct Link {
     phase: Phase,
     /// How many of the cases that it holds the replica has still to state.
     unstated: u32,
-    /// Until then the link counts as backed up: what it states is old by the time that it is heard, and shows no loss.
+    /// Until then the link counts as backed up.
     pub backed_up_until: Duration,
     outbox: VecDeque<ToReplica<Plan>>,
     /// The cases that may have something to send, in turn.

@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Manager;
 
-/// A busy peer moves with every act, so it is saved only this long after it first moved.
-const SAVE_DELAY: Duration = Duration::from_secs(5);
+/// A busy peer moves with every act, so it is saved up to this long after it first moved. All are saved on the whole
+/// second, so that many quiet ones share a sync.
+const SAVE_DELAY_SECONDS: u64 = 5;
 /// Keeps one tick short.
 const SAVES_PER_TICK: usize = 2048;
 
@@ -66,7 +67,8 @@ impl Peers {
                 (held.contact, held.may_fall) = (now.wall, held.may_fall || may_fall);
             }
             Entry::Vacant(place) => {
-                self.due.push_back((now.uptime + SAVE_DELAY, place.key().clone()));
+                self.due
+                    .push_back((Duration::from_secs(now.uptime.as_secs() + SAVE_DELAY_SECONDS), place.key().clone()));
                 place.insert(Unsaved { position, contact: now.wall, may_fall });
             }
         }

@@ -11,7 +11,7 @@ use std::{
 
 use caseledger_shared::{
     case::{Act, Deed},
-    chain::{ActorId, CaseId, Entry, NodeId, Now, Position},
+    chain::{ActorId, CaseId, Entry, NodeId, Now, Position, Seed},
     core::{Core, LinkId},
     protocol::{Fetch, ToReplica},
     refusal,
@@ -218,12 +218,15 @@ impl Manager {
         Ok(())
     }
 
-    /// Stops waiting for an unsigned rest that was accepted and has not come.
+    /// If the case waits for an unsigned rest that was accepted: its seed, and the last index before that rest.
+    fn unsigned_rest(&mut self, id: CaseId) -> Result<Option<(Seed, i32)>> {
+        Ok(self.base.store.case(id)?.and_then(|case| {
+            case.incomplete.filter(|rest| rest.is_unvouched).map(|rest| (case.state.seed.clone(), rest.applied.index))
+        }))
+    }
+
     fn drop_unsigned(&mut self, id: CaseId) -> Result<()> {
-        let Some(case) = self.base.store.case(id)? else { return Ok(()) };
-        let Some(incomplete) = case.incomplete.filter(|incomplete| incomplete.is_unvouched) else { return Ok(()) };
-        let seed = case.state.seed.clone();
-        self.base.store.rewind(seed, incomplete.applied.index)
+        self.unsigned_rest(id)?.map_or(Ok(()), |(seed, keep)| self.base.store.rewind(seed, keep))
     }
 
     /// Acts on the manager's own validations of what it no longer holds.
@@ -375,10 +378,8 @@ impl Manager {
              or have the replicas set them aside with --discard-unsigned"
         );
         for case in progress.incomplete {
-            let is_awaited =
-                self.base.store.case(case)?.and_then(|case| case.incomplete).is_some_and(|rest| rest.is_unvouched);
             require!(
-                discard_unsigned || !is_awaited,
+                discard_unsigned || self.unsigned_rest(case)?.is_none(),
                 WrongState,
                 "the accepted rest of {case} has not come yet; wait, or give it up with --discard-unsigned"
             );

@@ -162,8 +162,7 @@ impl Manager {
         // A node that has lost or repaired its copy says so first on its new link, or first after the re-seed.
         self.peers.record((case, actor.clone(), Some(link.node)), acknowledged, !cursor.has_heard(), now);
         let index = position.map_or(NOTHING, |position| position.index);
-        let is_old_news = via != Via::Reject && now.uptime < link.backed_up_until && cursor.repeats(index);
-        let is_replay = !is_old_news && cursor.note_stated(index, via == Via::Reject, now.uptime);
+        let is_replay = cursor.note_stated(index, via == Via::Reject, now.uptime < link.backed_up_until, now.uptime);
         self.counters.replays += u64::from(is_replay);
         link.enqueue(case, cursor);
         // The seed goes ahead of the answer, so that a replica which asked about a case can stamp its act.

@@ -67,7 +67,12 @@ impl Link {
                 self.node.step(|manager, now| manager.poll_room(self.id, now, context.waker()))
             })
             .await?;
+            let has_acts = message.act_count() > 0;
             self.node.write(|manager, now| manager.handle(self.id, message, now)).await?.0?;
+            if has_acts {
+                // Their entries leave while the next proofs are checked, so that the replica need not wait for work.
+                tokio::task::yield_now().await;
+            }
         }
         Ok(())
     }

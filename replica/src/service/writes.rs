@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use caseledger_proto::{self as pb, ledger_client::LedgerClient};
 use caseledger_shared::{
     case::Act,
-    chain::{CaseId, Position},
+    chain::{CaseId, Entry, Position},
     core::{Core, Purpose},
-    protocol::Submission,
+    protocol::{Receipt, Submission},
     refusal,
     refusal::{Refusal, Result},
     require,
@@ -115,34 +115,29 @@ impl Writes for Service {
         Ok(Box::pin(async move {
             let results =
                 answer.await.map_err(|_| refusal!(Stopping, "this node is stopping; retry with the same id"))??;
+            let place = |(act, result): (Option<_>, &Result<Receipt>)| {
+                act.zip(result.as_ref().ok()?.position).map(|((case, id), position)| (case, id, position))
+            };
+            let placed: Vec<_> = acts_sent.into_iter().zip(&results).filter_map(place).collect();
             let mut farthest = BTreeMap::<CaseId, Position>::new();
-            for (case, position) in acts_sent
-                .iter()
-                .zip(&results)
-                .filter_map(|(act, result)| Some((act.as_ref()?.0, result.as_ref().ok()?.position?)))
-            {
-                farthest.entry(case).and_modify(|held| *held = position.max(*held)).or_insert(position);
+            for (case, _, position) in &placed {
+                farthest.entry(*case).and_modify(|held| *held = (*position).max(*held)).or_insert(*position);
             }
             for (case, position) in farthest {
                 applied(&node, case, position).await?;
             }
             // The manager's word is not enough: each entry must hold the act that its receipt is for.
-            node.step(|replica, _| {
-                for ((case, id), result) in
-                    acts_sent.iter().zip(&results).filter_map(|(act, result)| act.as_ref().zip(result.as_ref().ok()))
-                {
-                    let recorded = result
-                        .position
-                        .map(|position| replica.base().store.entry(*case, position.index))
-                        .transpose()?;
-                    require!(
-                        recorded.is_none_or(|entry| entry.object_id == *id && Act::sender_of(&entry).as_ref() == Some(&own)),
-                        Disputed,
-                        "the manager's receipt names an entry that holds another act"
-                    );
-                }
-                Ok::<_, Refusal>(())
-            })?;
+            for (case, id, position) in placed {
+                let plan = node.step(|replica, _| {
+                    replica.base().store.plan(case, (position.index - 1).max(-1), position.index, 0)
+                })?;
+                let is_own = |entry: &Entry| entry.object_id == id && Act::sender_of(entry).as_ref() == Some(&own);
+                require!(
+                    node.read(plan)?.iter().any(is_own),
+                    Disputed,
+                    "the manager's receipt names an entry that holds another act"
+                );
+            }
             Ok(results)
         }))
     }

@@ -32,7 +32,7 @@ pub(super) struct Mending {
 }
 
 impl Base {
-    /// Names what opening the log found. `home` tells the folder that this node last wrote from a copy of it.
+    /// Names what opening the log found.
     pub(super) fn examine_log(&mut self, home: &str) -> Result<()> {
         let findings = self.store.take_findings();
         self.mending.torn = findings.torn;

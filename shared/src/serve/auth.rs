@@ -1,8 +1,8 @@
-//! The tower layer that authenticates calls, ends them when their token does, and proves the listener's own key.
+//! Authenticates calls, ends them when their token does, and proves the listener's own key.
 
 use std::{
     pin::Pin,
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -11,16 +11,15 @@ use http::{HeaderMap, HeaderValue, Request, Response, header::AUTHORIZATION};
 use http_body::Frame;
 use quick_cache::sync::Cache;
 use tonic::{Status, body::Body};
-use tower::{Layer, Service};
 
 use super::{Node, node::stopping, process::now};
 use crate::{
     chain::{Hash, Hex},
-    core::{self, Core, Purpose},
+    core::{Core, Purpose, Service},
     refusal,
     refusal::{Refusal, Result},
     require,
-    trust::Grant,
+    trust::{Grant, Scope},
 };
 
 /// A dialler sends a nonce on a health check. The answer carries the listener's manifest, and its signature of the nonce.
@@ -68,11 +67,61 @@ impl<C: Core> Gate<C> {
         let is_peer = || self.node.step(|core, _| core.base().may_gossip_with(&issuer)).unwrap_or(false);
         // Whom a replica shares cases with is confidential, so every other actor is refused in the same words.
         require!(
-            C::SERVICE == core::Service::Manager || issuer == own || grant.is_ok() && is_peer(),
+            C::SERVICE == Service::Manager || issuer == own || grant.is_ok() && is_peer(),
             NotEnrolled,
             "this replica serves {own} alone, and gossips with the actors in its cases; it does not take this token"
         );
-        grant.inspect(|grant| self.verified.insert(name, (grant.clone(), epoch)))
+        let grant = grant?;
+        require!(
+            grant.scope != Scope::Metrics || purpose == Purpose::Metrics,
+            BadToken,
+            "this token opens only `/metrics`; make one without `--metrics-only`"
+        );
+        self.verified.insert(name, (grant.clone(), epoch));
+        Ok(grant)
+    }
+
+    /// Passes the call on to `next` with its grant, if it needs one.
+    pub async fn guard<F: Future<Output = Result<Response<Body>>>>(
+        &self,
+        mut request: Request<Body>,
+        next: impl FnOnce(Request<Body>) -> F,
+    ) -> Result<Response<Body>> {
+        let path = request.uri().path();
+        if !path.starts_with(GUARDED_PATHS) || path == MANIFEST_PATH {
+            // With a token, a revocation gets through however many strangers are calling.
+            if path == MANIFEST_PATH
+                && let Ok(grant) = self.authenticate(request.headers(), Purpose::Ledger)
+            {
+                request.extensions_mut().insert(grant);
+            }
+            let proof = self.prove_key(request.headers());
+            let mut response = next(request).await?;
+            for (name, value) in proof.into_iter().flatten() {
+                response.headers_mut().insert(name, value);
+            }
+            return Ok(response);
+        }
+        let purpose = match path {
+            GOSSIP_PATH => Purpose::Gossip,
+            LINK_PATH => Purpose::Link,
+            _ => Purpose::Ledger,
+        };
+        let (node, grant) = (self.node.clone(), self.authenticate(request.headers(), purpose)?);
+        request.extensions_mut().insert(grant.clone());
+        let opening = node.opening();
+        let response = tokio::select! {
+            biased;
+            response = next(request) => response?,
+            lapse = node.lapse_of(&grant, purpose, opening) => return Err(lapse),
+        };
+        let end = async move {
+            tokio::select! {
+                lapse = node.lapse_of(&grant, purpose, opening) => lapse,
+                () = node.stop.cancelled() => stopping(),
+            }
+        };
+        Ok(response.map(|body| Body::new(Mortal { body, end: Some(end.boxed()), has_begun: false })))
     }
 
     fn prove_key(&self, request: &HeaderMap) -> Option<[(&'static str, HeaderValue); 2]> {
@@ -88,8 +137,8 @@ impl<C: Core> Node<C> {
     async fn lapse_of(&self, grant: &Grant, purpose: Purpose, opening: u64) -> Refusal {
         let mut keys = self.access_epoch.subscribe();
         loop {
-            if self.opening.load(Ordering::Relaxed) != opening {
-                return if self.stop.is_cancelled() { stopping() } else { self.store_failure() };
+            if self.opening() != opening {
+                return self.store_failure();
             }
             if let Err(refusal) = self.step(|core, now| core.check_grant(grant, purpose, now)) {
                 return refusal;
@@ -98,92 +147,6 @@ impl<C: Core> Node<C> {
             let left = now().wall.until(grant.expires).min(std::time::Duration::from_secs(60));
             _ = tokio::time::timeout(left, keys.changed()).await;
         }
-    }
-}
-
-pub(super) struct AuthLayer<C>(pub Arc<Gate<C>>);
-
-impl<C> Clone for AuthLayer<C> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<C, S> Layer<S> for AuthLayer<C> {
-    type Service = Auth<C, S>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        Auth { gate: self.0.clone(), inner }
-    }
-}
-
-pub(super) struct Auth<C, S> {
-    gate: Arc<Gate<C>>,
-    inner: S,
-}
-
-impl<C, S: Clone> Clone for Auth<C, S> {
-    fn clone(&self) -> Self {
-        Self { gate: self.gate.clone(), inner: self.inner.clone() }
-    }
-}
-
-impl<C: Core, S> Service<Request<Body>> for Auth<C, S>
-where
-    S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static, Error: Send + 'static>,
-{
-    type Response = Response<Body>;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let path = request.uri().path();
-        if !path.starts_with(GUARDED_PATHS) || path == MANIFEST_PATH {
-            // With a token, a revocation gets through however many strangers are calling.
-            if path == MANIFEST_PATH
-                && let Ok(grant) = self.gate.authenticate(request.headers(), Purpose::Ledger)
-            {
-                request.extensions_mut().insert(grant);
-            }
-            let (proof, answer) = (self.gate.prove_key(request.headers()), self.inner.call(request));
-            return Box::pin(async move {
-                let mut response = answer.await?;
-                for (name, value) in proof.into_iter().flatten() {
-                    response.headers_mut().insert(name, value);
-                }
-                Ok(response)
-            });
-        }
-        let purpose = match path {
-            GOSSIP_PATH => Purpose::Gossip,
-            LINK_PATH => Purpose::Link,
-            _ => Purpose::Ledger,
-        };
-        let grant = match self.gate.authenticate(request.headers(), purpose) {
-            Ok(grant) => grant,
-            Err(refusal) => return Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),
-        };
-        request.extensions_mut().insert(grant.clone());
-        let opening = self.gate.node.opening.load(Ordering::Relaxed);
-        let (node, answer) = (self.gate.node.clone(), self.inner.call(request));
-        Box::pin(async move {
-            let response = tokio::select! {
-                biased;
-                response = answer => response?,
-                lapse = node.lapse_of(&grant, purpose, opening) => return Ok(Status::from(lapse).into_http()),
-            };
-            let end = async move {
-                tokio::select! {
-                    lapse = node.lapse_of(&grant, purpose, opening) => lapse,
-                    () = node.stop.cancelled() => stopping(),
-                }
-            };
-            Ok(response.map(|body| Body::new(Mortal { body, end: Some(end.boxed()), has_begun: false })))
-        })
     }
 }
 

@@ -155,7 +155,7 @@ impl<C: Core> Committer<C> {
         let node = &self.node;
         node.writing.send_replace(writing);
         node.pending_bytes.store(0, Ordering::Relaxed);
-        node.progress.send_replace(Progress { opening: node.opening.fetch_add(1, Ordering::Relaxed) + 1, durable });
+        node.progress.send_replace(Progress { opening: node.opening() + 1, durable });
         node.access_epoch.send_modify(|epoch| *epoch += 1);
     }
 }

@@ -79,10 +79,8 @@ impl<C: Core> Node<C> {
     fn keep_up(&self, due: &mut Option<Checkpoint>) -> Result<()> {
         let marked = self.mark_high_water(self.durable()).context("cannot write the high-water mark");
         if let Some(checkpoint) = due.take() {
-            let covered = marked
-                .is_ok()
-                .then(|| checkpoint.write().inspect_err(|error| tracing::warn!(%error, "cannot write the index")).ok());
-            self.step(|core, _| core.base().store.end_checkpoint(covered.flatten()));
+            let covered = marked.as_ref().ok().and_then(|()| checkpoint.write());
+            self.step(|core, _| core.base().store.end_checkpoint(covered));
         }
         marked
     }

@@ -30,7 +30,7 @@ pub fn explain_undecoded(status: Status) -> Status {
     refusal.into()
 }
 
-/// For a layer: a call whose only message could not be decoded has its status in the headers.
+/// A call whose only message could not be decoded has its status in the headers.
 pub(super) fn explain_response(response: Response<Body>) -> Response<Body> {
     Status::from_header_map(response.headers()).map_or(response, |status| explain_undecoded(status).into_http())
 }

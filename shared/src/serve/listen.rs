@@ -2,7 +2,7 @@
 
 use std::{
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -12,28 +12,26 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Notify,
-    time::MissedTickBehavior,
 };
 use tokio_rustls::TlsAcceptor;
 use tonic::{body::Body, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
-use tower::{layer::layer_fn, util::MapResponseLayer};
+use tower::{layer::layer_fn, service_fn};
 use tower_http::trace::TraceLayer;
 
 use super::{
     Node,
     accept::{connections, tls_acceptor},
-    auth::{AuthLayer, Gate},
-    caught_up::CaughtUp,
+    auth::Gate,
     commit::{Committer, OpenCore},
     dial::{DialArgs, FRAME_BYTES, KEEPALIVE},
     identity_files::{read_identity, read_revocation},
     keeper::Keeper,
-    limits::explain_response,
+    layer::answer,
     node::Writing,
     page,
     process::{LogArgs, Stop, random_uuid},
-    quota::{Limited, Quotas},
+    quota::Quotas,
     trust::TrustService,
     turns::{SharedLog, Sharing},
 };
@@ -47,8 +45,6 @@ use crate::{
 /// What one stream may have sent that the node has not taken. With an actor's limit on streams, it bounds memory.
 const WINDOW_BYTES: u32 = 512 << 10;
 const STREAMS_MAX: u32 = 1024;
-const TICK: Duration = Duration::from_millis(50);
-const IDENTITY_CHECK_TICKS: u32 = 10;
 /// Calls get this long to finish at a stop. An idle connection would hold the server open for good.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -139,12 +135,11 @@ impl<C: Core> Listener<C> {
             Some(log) => sharing.insert(Sharing { log, shelf }).join(work.clone()).await?,
             None => (shelf.open_store()?, folder.home()?),
         };
-        let setup =
-            Setup { identity, node: folder.node_id(random_uuid())?, home: String::new(), manager, pins, revocations };
+        let setup = Setup { identity, node: folder.node_id(random_uuid())?, manager, pins, revocations };
         let identity_folder = args.identity.clone();
         let open_core: OpenCore<C> = Box::new(move |store, home| {
             let identity = read_identity(&identity_folder).unwrap_or_else(|_| setup.identity.clone());
-            Ok(open_core(Base::open(store, Setup { identity, home: home.into(), ..setup.clone() })?)?)
+            Ok(open_core(Base::open(store, home, Setup { identity, ..setup.clone() })?)?)
         });
         let node = Arc::new(Node::new(open_core(store, &home)?, work, sharing.is_some(), stop.child_token()));
         let socket = bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
@@ -175,7 +170,10 @@ impl<C: Core> Listener<C> {
             routes.into_axum_router().merge(page::routes(gate.clone(), tls.is_some())).fallback(page::fallback);
         // A query may hold a sign-in code, so only the path is traced.
         let span = |request: &http::Request<Body>| tracing::debug_span!("call", path = request.uri().path());
-        let (limited, catching_up) = (node.clone(), node.clone());
+        let layer = layer_fn(move |routes: Routes| {
+            let (gate, quotas) = (gate.clone(), quotas.clone());
+            service_fn(move |request| answer(gate.clone(), quotas.clone(), routes.clone(), request))
+        });
         let server = Server::builder()
             .accept_http1(true)
             .initial_stream_window_size(WINDOW_BYTES)
@@ -186,10 +184,7 @@ impl<C: Core> Listener<C> {
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(2 * KEEPALIVE))
             .layer(TraceLayer::new_for_grpc().make_span_with(span).on_failure(()).on_body_chunk(()))
-            .layer(MapResponseLayer::new(explain_response))
-            .layer(layer_fn(move |inner| CaughtUp { node: catching_up.clone(), inner }))
-            .layer(AuthLayer(gate))
-            .layer(layer_fn(move |inner| Limited { node: limited.clone(), quotas: quotas.clone(), inner }))
+            .layer(layer)
             .add_routes(routes.into());
         let committer = Arc::new(Committer {
             node: node.clone(),
@@ -276,35 +271,4 @@ fn reflection(services: &[&str]) -> tonic_reflection::server::Builder<'static> {
         builder.register_encoded_file_descriptor_set(set)
     });
     services.iter().chain(&["grpc.health.v1.Health"]).fold(builder, |builder, name| builder.with_service_name(*name))
-}
-
-impl<C: Core> Node<C> {
-    async fn keep_time(&self, identity_folder: &Path) {
-        let (mut ticks, mut failures) = (tokio::time::interval(TICK), 0);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        for count in (0..IDENTITY_CHECK_TICKS).cycle() {
-            ticks.tick().await;
-            if count == 0 {
-                // Files that do not fit each other only once are half-way through being replaced.
-                let failure = self.notice_identity(identity_folder).await.err();
-                failures = if failure.is_some() { failures + 1 } else { 0_u64 };
-                if let Some(failure) = failure.filter(|_| failures == 2) {
-                    tracing::error!("cannot use the identity files, so a rotation would not be taken up: {failure:#}");
-                }
-            }
-            // Damage has been named where it was found.
-            if let Ok((Err(refusal), _)) = self.write(|core, now| core.tick(now)).await
-                && refusal.reason != crate::refusal::Reason::Damaged
-            {
-                tracing::error!("{refusal}");
-            }
-        }
-    }
-
-    /// Takes up a rotated key.
-    pub async fn notice_identity(&self, folder: &Path) -> Result<()> {
-        let identity = read_identity(folder)?;
-        // While the node takes no writes, the files wait for the next look.
-        Ok(self.write(|core, _| core.base().adopt(identity)).await.map_or(Ok(()), |(adopted, _)| adopted)?)
-    }
 }

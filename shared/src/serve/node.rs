@@ -41,7 +41,8 @@ pub struct Ticket {
 
 #[derive(Clone, Copy)]
 pub(super) struct Progress {
-    /// Counts the times that the log has been opened again. A ticket of an earlier opening is void.
+    /// Counts the times that the log has been opened again. A ticket of an earlier opening is void. It changes
+    /// only under the core's lock.
     pub opening: u64,
     pub durable: Mark,
 }
@@ -65,8 +66,6 @@ pub struct Node<C> {
     /// As of the last step.
     pub(super) pending_bytes: AtomicUsize,
     pub(super) progress: watch::Sender<Progress>,
-    /// The same as in `progress`. It changes only under the core's lock.
-    pub(super) opening: AtomicU64,
     pub(super) writing: watch::Sender<Writing>,
     /// Only where the log is shared.
     pub(super) wishes: Option<Wishes>,
@@ -91,7 +90,7 @@ impl<C: Core> Node<C> {
         let store = &core.base().store;
         let (disk, progress) =
             (store.disk().clone(), watch::Sender::new(Progress { opening: 0, durable: store.written_end() }));
-        let (pending_bytes, opening, marked, watchers, access_epoch, meters, sessions, links) = Default::default();
+        let (pending_bytes, marked, watchers, access_epoch, meters, sessions, links) = Default::default();
         let writing = watch::Sender::new(if is_shared { Writing::InTurn(Instant::now()) } else { Writing::Freely });
         let (core, wishes) = (Mutex::new(core), is_shared.then(Wishes::default));
         Self {
@@ -100,7 +99,6 @@ impl<C: Core> Node<C> {
             work,
             pending_bytes,
             progress,
-            opening,
             writing,
             wishes,
             marked,
@@ -117,8 +115,14 @@ impl<C: Core> Node<C> {
         *self.writing.borrow()
     }
 
+    pub(super) fn opening(&self) -> u64 {
+        self.progress.borrow().opening
+    }
+
+    /// Why the store takes no write, or has voided a ticket.
     pub(super) fn store_failure(&self) -> Refusal {
         match self.wishes {
+            _ if self.stop.is_cancelled() => stopping(),
             Some(_) => refusal!(
                 DatabaseAway,
                 "the manager's database is away, so the outcome of a write is unknown; retry with the same id"
@@ -139,8 +143,7 @@ impl<C: Core> Node<C> {
         let mut core = self.core.lock();
         let result = step(&mut core, now());
         let base = core.base();
-        let (end, pending_bytes, opening) =
-            (base.store.end(), base.store.pending_bytes(), self.opening.load(Ordering::Relaxed));
+        let (end, pending_bytes, opening) = (base.store.end(), base.store.pending_bytes(), self.opening());
         self.pending_bytes.store(pending_bytes, Ordering::Relaxed);
         if base.take_access_changed() {
             self.access_epoch.send_modify(|epoch| *epoch += 1);
@@ -180,7 +183,6 @@ impl<C: Core> Node<C> {
             progress.wait_for(|progress| progress.opening > ticket.opening || progress.durable >= ticket.end).await;
         match reached.map(|progress| progress.opening == ticket.opening) {
             Ok(true) => Ok(()),
-            _ if self.stop.is_cancelled() => Err(stopping()),
             _ => Err(self.store_failure()),
         }
     }

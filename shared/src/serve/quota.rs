@@ -1,4 +1,4 @@
-//! The tower layer that keeps one actor from taking a node's memory or time from the others.
+//! Keeps one actor from taking a node's memory or time from the others.
 
 use std::{
     pin::Pin,
@@ -18,7 +18,6 @@ use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tonic::{Status, body::Body};
-use tower::Service;
 
 use super::{MESSAGE_BYTES_MAX, Node, auth::GUARDED_PATHS, limits::too_large, page::SIGNED_IN_PATHS, process::now};
 use crate::{
@@ -96,69 +95,36 @@ enum Holder {
     Kind(Option<&'static str>),
 }
 
+const HEALTH_PATH: &str = "/grpc.health.v1.Health/Check";
 const OPEN_PATHS: [&str; 4] = ["/grpc.", GUARDED_PATHS, SIGNED_IN_PATHS, "/metrics"];
 
 #[derive(Default)]
 pub(super) struct Quotas(Mutex<HashMap<Holder, Arc<Quota>>>);
 
-pub(super) struct Limited<C, S> {
-    pub node: Arc<Node<C>>,
-    pub quotas: Arc<Quotas>,
-    pub inner: S,
-}
-
-impl<C, S: Clone> Clone for Limited<C, S> {
-    fn clone(&self) -> Self {
-        Self { node: self.node.clone(), quotas: self.quotas.clone(), inner: self.inner.clone() }
-    }
-}
-
-impl<C: Core, S> Service<Request<Body>> for Limited<C, S>
-where
-    S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static, Error: Send + 'static>,
-{
-    type Response = Response<Body>;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let actor = request.extensions().get::<Grant>().map(|grant| grant.actor.clone());
-        let message_bytes_max = if actor.is_some() { MESSAGE_BYTES_MAX } else { SMALL_BYTES };
+impl Quotas {
+    /// Passes the call on to `next`, and holds its request and its response to its holder's quota.
+    pub async fn limit<C: Core, F: Future<Output = Response<Body>>>(
+        &self,
+        node: Arc<Node<C>>,
+        request: Request<Body>,
+        next: impl FnOnce(Request<Body>) -> F,
+    ) -> Result<Response<Body>> {
+        let path = request.uri().path();
+        let (holder, message_bytes_max) = match request.extensions().get::<Grant>() {
+            Some(grant) => (Holder::Actor(grant.actor.clone()), MESSAGE_BYTES_MAX),
+            None => (Holder::Kind(OPEN_PATHS.into_iter().find(|open| path.starts_with(open))), SMALL_BYTES),
+        };
+        let quota = self.0.lock().entry(holder).or_insert_with(|| Arc::new(Quota::new())).clone();
         // Whatever others do, a health check is answered.
-        let quota = match request.uri().path() {
-            "/grpc.health.v1.Health/Check" => Arc::new(Quota::new()),
-            path => {
-                let holder = actor.map_or_else(
-                    || Holder::Kind(OPEN_PATHS.into_iter().find(|open| path.starts_with(open))),
-                    Holder::Actor,
-                );
-                self.quotas.0.lock().entry(holder).or_insert_with(|| Arc::new(Quota::new())).clone()
-            }
-        };
-        let call = match quota.admit() {
-            Ok(call) => call,
-            Err(refusal) => return std::future::ready(Ok(Status::from(refusal).into_http())).boxed(),
-        };
-        let (node, own) = (self.node.clone(), quota.clone());
-        let arriving = |body| {
-            Body::new(Arriving {
-                body,
-                node,
-                quota: own,
-                message_bytes_max,
-                prefix: Vec::new(),
-                left: 0,
-                turn: None,
-                room: None,
-                buffer: None,
-            })
-        };
-        let answer = self.inner.call(request.map(arriving));
-        async move { Ok(answer.await?.map(|body| Body::new(Leaving { body, quota, turn: None, line: None, _call: call }))) }.boxed()
+        let call = (path != HEALTH_PATH).then(|| quota.admit()).transpose()?;
+        let (prefix, left, turn, room, buffer) = Default::default();
+        let own = quota.clone();
+        let arriving = |body| Arriving { body, node, quota: own, message_bytes_max, prefix, left, turn, room, buffer };
+        let response = next(request.map(arriving).map(Body::new)).await;
+        Ok(match call {
+            Some(call) => response.map(|body| Body::new(Leaving { body, quota, turn: None, line: None, _call: call })),
+            None => response,
+        })
     }
 }
 

@@ -102,11 +102,7 @@ pub async fn copy_log(log: &mut dyn SharedLog, store: &mut Store) -> Result<bool
         block_in_place(|| {
             batches.iter().try_for_each(|batch| store.absorb(batch).map(drop))?;
             store.take_moved();
-            if let Some(checkpoint) = store.begin_checkpoint(false) {
-                store.disk().sync(store.end().segment())?;
-                store.end_checkpoint(checkpoint.write().ok());
-            }
-            anyhow::Ok(())
+            anyhow::Ok(store.checkpoint()?)
         })?;
         if std::mem::replace(&mut reported, store.end().segment()) != reported {
             tracing::info!("copying the log from the database: {} MiB so far", u64::from(reported) * 256);

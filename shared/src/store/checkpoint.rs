@@ -4,11 +4,11 @@ use std::{io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Index, Mark, RetryKey, Store, index::key, log::Seal};
+use super::{Index, Mark, Store, index::key, log::Seal};
 use crate::chain::CaseId;
 
 /// Raise it whenever the index's rows or a case's state change shape. Nodes then rebuild their indexes.
-const INDEX_VERSION: u32 = 1;
+const INDEX_VERSION: u32 = 2;
 /// Bounds the time to open when records are large.
 const TRAILING_BYTES_MAX: usize = 512 << 20;
 /// What a case's first change counts for, in records: it pins the case in memory until the next checkpoint.
@@ -46,26 +46,28 @@ pub struct Checkpoint {
     index: Arc<dyn Index>,
     end: Mark,
     rows: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    retries: Vec<(RetryKey, CaseId, i32)>,
+    retries: Vec<([u8; 17], [u8; 20])>,
 }
 
 impl Checkpoint {
-    /// Returns the place up to which the index now covers the log.
-    pub fn write(mut self) -> io::Result<Mark> {
+    /// Returns the place up to which the index now covers the log. A failure only leaves the index behind.
+    pub fn write(mut self) -> Option<Mark> {
         self.rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        self.retries.sort_unstable_by_key(|(retry, ..)| u128::from_be_bytes(retry.0));
-        let retries = self.retries.into_iter().map(|(retry, case, index)| {
-            let mut value = [0; 20];
-            value[..16].copy_from_slice(case.0.as_bytes());
-            value[16..].copy_from_slice(&index.to_le_bytes());
-            (key::retry(retry), value)
-        });
-        let retries: Vec<_> = retries.collect();
+        self.retries.sort_unstable_by_key(|(key, _)| key.last_chunk().copied().map(u128::from_be_bytes));
         // The retries' keys sort after all others.
         let rows = self.rows.iter().map(|(key, value)| (&key[..], value.as_deref()));
-        self.index.ingest(&mut rows.chain(retries.iter().map(|(key, value)| (&key[..], Some(&value[..])))))?;
-        Ok(self.end)
+        let retries = self.retries.iter().map(|(key, value)| (&key[..], Some(&value[..])));
+        let written = self.index.ingest(&mut rows.chain(retries));
+        written.inspect_err(|error| tracing::warn!(%error, "cannot write the index")).ok().map(|()| self.end)
     }
+}
+
+/// The case, and the entry's index in it.
+fn retry_row(case: CaseId, index: i32) -> [u8; 20] {
+    let mut row = [0; 20];
+    row[..16].copy_from_slice(case.0.as_bytes());
+    row[16..].copy_from_slice(&index.to_le_bytes());
+    row
 }
 
 impl Store {
@@ -78,8 +80,21 @@ impl Store {
         let mut rows = vec![(key::CHECKPOINT.to_vec(), Some(encode(&Cover { version: INDEX_VERSION, last_batch })))];
         rows.extend(self.facts.iter().map(|(name, (_, value))| (key::fact(name), value.clone())));
         self.cases.unindexed_rows(&mut |key, value| rows.push((key, Some(value))));
-        let retries = self.retries.iter().map(|(retry, (_, case, index))| (*retry, *case, *index)).collect();
+        let retries = self
+            .retries
+            .iter()
+            .map(|(retry, (_, case, index))| (key::retry(*retry), retry_row(*case, *index)))
+            .collect();
         Some(Checkpoint { index: self.index.clone(), end: last_batch.end(), rows, retries })
+    }
+
+    /// Both steps at once, if a checkpoint is due, for a store that nobody else is using yet.
+    pub fn checkpoint(&mut self) -> io::Result<()> {
+        if let Some(checkpoint) = self.begin_checkpoint(false) {
+            self.disk().sync(self.end().segment())?;
+            self.end_checkpoint(checkpoint.write());
+        }
+        Ok(())
     }
 
     /// Reports how far the index now covers the log, or that the checkpoint failed.

@@ -83,15 +83,8 @@ impl Store {
                     store.log.resume_after(seal);
                     store.replay_all(&scan)?;
                     // Until damage has been recorded, every start must come across it.
-                    if store.findings.damage.is_empty()
-                        && let Some(checkpoint) = store.begin_checkpoint(false)
-                    {
-                        store.end_checkpoint(
-                            checkpoint
-                                .write()
-                                .inspect_err(|error| tracing::warn!(%error, "cannot write the index"))
-                                .ok(),
-                        );
+                    if store.findings.damage.is_empty() {
+                        store.checkpoint()?;
                     }
                     if reported - scan.remaining_bytes() >= PROGRESS_STEP_BYTES {
                         reported = scan.remaining_bytes();

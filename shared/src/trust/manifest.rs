@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 use super::{PublicKey, SecretKey, Signature};
 use crate::{
-    chain::{ActorId, Canonical, Hash},
+    chain::{ActorId, Canonical},
     refusal,
     refusal::{Result, quote},
     require,
@@ -32,7 +32,7 @@ pub struct Policy {
 }
 
 /// A manifest whose signatures have not been checked.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct UncheckedManifest {
     #[serde(rename = "type")]
@@ -51,13 +51,13 @@ pub struct UncheckedManifest {
     signature: Option<Signature>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Kind {
     Manifest,
 }
 
 /// The same few manifests open every case and travel with every validation.
-static VERIFIED: LazyLock<Cache<Hash, Manifest>> = LazyLock::new(|| Cache::new(1024));
+static VERIFIED: LazyLock<Cache<UncheckedManifest, Manifest>> = LazyLock::new(|| Cache::new(1024));
 
 impl UncheckedManifest {
     pub fn parse(text: &str) -> Result<Self> {
@@ -76,7 +76,7 @@ impl UncheckedManifest {
     }
 
     pub fn verify(self) -> Result<Manifest> {
-        VERIFIED.get_or_insert_with(&Hash::of(&[self.to_canonical().as_str().as_bytes()]), || {
+        VERIFIED.get_or_insert_with(&self, || {
             let (actor, bytes) = (&self.actor, self.signed_bytes());
             require!(
                 self.sequence > 0 && (self.sequence == REVOKED_SEQUENCE) == self.signing_key.is_none(),
@@ -94,7 +94,7 @@ impl UncheckedManifest {
                 (key, signature) => key.is_none() && signature.is_none(),
             });
             require!(is_signed, BadManifest, "a signature on the manifest of {actor} does not verify");
-            Ok(Manifest(Arc::new(self)))
+            Ok(Manifest(Arc::new(self.clone())))
         })
     }
 }
@@ -167,18 +167,38 @@ impl Deref for Manifest {
     }
 }
 
-/// As a string, for a node's own files.
+/// For a node's own files: a string in the log, and bare fields in the index, which holds one in every case's state.
 impl Serialize for Manifest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.to_canonical().as_str())
+        match serializer.is_human_readable() {
+            true => serializer.serialize_str(self.to_canonical().as_str()),
+            false => Bare::serialize(self, serializer),
+        }
     }
 }
 
-/// For a node's own files only: it verified the manifest before it wrote it, and does not again.
+/// The node verified the manifest before it wrote it, and does not again.
 impl<'de> Deserialize<'de> for Manifest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        serde_json::from_str(&String::deserialize(deserializer)?)
-            .map(|body| Self(Arc::new(body)))
-            .map_err(D::Error::custom)
+        let body = match deserializer.is_human_readable() {
+            true => serde_json::from_str(&String::deserialize(deserializer)?).map_err(D::Error::custom)?,
+            false => Bare::deserialize(deserializer)?,
+        };
+        Ok(Self(Arc::new(body)))
     }
+}
+
+/// A format without names cannot leave a field out.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "UncheckedManifest")]
+struct Bare {
+    kind: Kind,
+    actor: ActorId,
+    master_key: PublicKey,
+    sequence: u32,
+    signing_key: Option<PublicKey>,
+    validates: bool,
+    allow_unsigned: bool,
+    master_signature: Option<Signature>,
+    signature: Option<Signature>,
 }

@@ -18,14 +18,23 @@ use crate::{
     require,
 };
 
-const READ_ONLY_SCOPE: &str = "read";
+/// What a token is limited to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Scope {
+    /// It has no `scope`.
+    #[strum(disabled)]
+    Unlimited,
+    Read,
+    Metrics,
+}
 
 /// What a new token is to allow.
 pub struct TokenTerms<'a> {
     /// The actors of the nodes that are to accept it.
     pub audience: &'a [ActorId],
     pub lifetime: Duration,
-    pub read_only: bool,
+    pub scope: Scope,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,7 +59,7 @@ impl Identity {
             aud: terms.audience,
             exp: (now + terms.lifetime + Duration::from_micros(999_999)).seconds(),
             nbf: None,
-            scope: terms.read_only.then(|| READ_ONLY_SCOPE.to_owned()),
+            scope: (terms.scope != Scope::Unlimited).then(|| terms.scope.to_string()),
         };
         jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &EncodingKey::from_ed_der(&self.key().seed().0))
             .expect("the claims are plain data, and the key is one that the provider takes")
@@ -63,7 +72,7 @@ pub struct Grant {
     pub actor: ActorId,
     pub key: PublicKey,
     pub expires: Time,
-    pub read_only: bool,
+    pub scope: Scope,
 }
 
 impl Grant {
@@ -86,13 +95,10 @@ impl Grant {
             .map_err(|error| explain(error.kind(), audience))?
             .claims;
         require!(claims.nbf.is_none_or(|start| start <= now.seconds()), BadToken, "the token is not valid yet");
-        require!(
-            claims.scope.as_deref().is_none_or(|scope| scope == READ_ONLY_SCOPE),
-            BadToken,
-            "a token's only `scope` is \"{READ_ONLY_SCOPE}\""
-        );
+        let scope = claims.scope.map_or(Ok(Scope::Unlimited), |scope| scope.parse());
+        let scope = scope.map_err(|_| refusal!(BadToken, r#"a token's `scope` is "read" or "metrics""#))?;
         let expires = Time(claims.exp.saturating_mul(1_000_000));
-        let grant = Self { actor: claims.iss, key, expires, read_only: claims.scope.is_some() };
+        let grant = Self { actor: claims.iss, key, expires, scope };
         grant.check_expiry(now)?;
         Ok(grant)
     }
@@ -103,7 +109,11 @@ impl Grant {
     }
 
     pub fn check_may_write(&self) -> Result<()> {
-        require!(!self.read_only, ReadOnlyToken, "this token is read-only; make one without `--read-only`");
+        require!(
+            self.scope == Scope::Unlimited,
+            ReadOnlyToken,
+            "this token is read-only; make one without `--read-only`"
+        );
         Ok(())
     }
 }

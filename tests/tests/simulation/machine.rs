@@ -40,10 +40,11 @@ impl<C: Core, Output> Machine<C, Output> {
         self.core = Some(open(
             Base::open(
                 store,
+                "",
                 Setup {
                     identity: self.identity.clone(),
                     node: self.node,
-                    home: String::new(),
+
                     manager,
                     pins: Vec::new(),
                     revocations: Vec::new(),

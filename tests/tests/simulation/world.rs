@@ -17,7 +17,7 @@ use caseledger_shared::{
     refusal::{Reason, Refusal, Result},
     serve::link_wire::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
     store::Plan,
-    trust::{Grant, Identity, Manifest, Policy, SecretKey},
+    trust::{Grant, Identity, Manifest, Policy, Scope, SecretKey},
 };
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -158,7 +158,7 @@ impl World {
             actor: identity.actor().clone(),
             key: identity.key().public(),
             expires: Time(i64::MAX),
-            read_only: false,
+            scope: Scope::Unlimited,
         };
         if let Err(refusal) = manager.check_grant(&grant, Purpose::Ledger, self.now) {
             return replica.link_closed(Some(refusal.message));

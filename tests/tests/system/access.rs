@@ -3,7 +3,10 @@
 use std::{fs, time::Duration};
 
 use caseledger_proto as pb;
-use caseledger_shared::{chain::Time, trust::TokenTerms};
+use caseledger_shared::{
+    chain::Time,
+    trust::{Scope, TokenTerms},
+};
 use caseledger_tests::*;
 use tonic::Code;
 
@@ -16,8 +19,11 @@ async fn every_call_refuses_a_token_that_is_missing_misdirected_expired_or_a_str
     let (stranger, impostor) =
         (Org::new(cluster.root.path(), "stranger", &[]), Org::new(cluster.root.path(), "vendor~2", &[]));
     for (node, other) in [(&cluster.manager, &replica), (&replica, &cluster.manager)] {
-        let terms =
-            TokenTerms { audience: std::slice::from_ref(&node.actor), lifetime: Duration::ZERO, read_only: false };
+        let terms = TokenTerms {
+            audience: std::slice::from_ref(&node.actor),
+            lifetime: Duration::ZERO,
+            scope: Scope::Unlimited,
+        };
         let just_expired =
             vendor.identity().token(&terms, Time(caseledger_shared::serve::process::now().wall.0 - 1_000_000));
         let tokens = [
@@ -166,8 +172,11 @@ async fn a_stream_ends_with_its_token_and_a_link_renews_itself() {
     let case = client.create("renewed").await;
     let mut followers = Vec::new();
     for node in [&cluster.manager, &replica] {
-        followers
-            .push(node.client_with(&vendor.token_for(&node.actor, Duration::from_secs(4), false)).follow(&case).await);
+        followers.push(
+            node.client_with(&vendor.token_for(&node.actor, Duration::from_secs(4), Scope::Unlimited))
+                .follow(&case)
+                .await,
+        );
     }
     let mut written = 0;
     eventually("the link has been renewed twice", async || {

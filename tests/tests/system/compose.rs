@@ -17,19 +17,21 @@ pub struct Compose {
     program: String,
     project: String,
     files: &'static str,
+    profile: &'static str,
     pub port: Port,
 }
 
 impl Compose {
-    pub fn build() -> Self {
-        Self::build_from("docker-compose.yml")
+    /// The profile `dev` builds faster. `release` is what users run.
+    pub fn build(profile: &'static str) -> Self {
+        Self::build_from("docker-compose.yml", profile)
     }
 
     /// `CASELEDGER_TEST_COMPOSE` names another Compose program.
-    fn build_from(files: &'static str) -> Self {
+    fn build_from(files: &'static str, profile: &'static str) -> Self {
         let (program, port) =
             (std::env::var("CASELEDGER_TEST_COMPOSE").unwrap_or("docker-compose".into()), Port::reserve());
-        let compose = Self { program, project: format!("caseledgertest{}", port.number), files, port };
+        let compose = Self { program, project: format!("caseledgertest{}", port.number), files, profile, port };
         compose.run("build");
         compose
     }
@@ -40,7 +42,7 @@ impl Compose {
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
             .env("COMPOSE_PROJECT_NAME", &self.project)
             .env("COMPOSE_FILE", self.files);
-        compose.env("CASELEDGER_PROFILE", "dev").env("CASELEDGER_PORT", self.port.number.to_string());
+        compose.env("CASELEDGER_PROFILE", self.profile).env("CASELEDGER_PORT", self.port.number.to_string());
         compose
     }
 
@@ -94,7 +96,7 @@ impl Drop for Compose {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker, Compose, grpcurl and jq"]
 async fn compose_scales_under_writes_and_keeps_every_entry() {
-    let compose = Compose::build();
+    let compose = Compose::build("dev");
     compose.run("up -d");
     let token = compose.run("exec -T replica caseledger token");
     let writer = compose.replicas(2, &token).await.remove(0);
@@ -171,7 +173,7 @@ async fn compose_scales_under_writes_and_keeps_every_entry() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker and Compose"]
 async fn long_the_override_runs_two_managers_on_postgresql() {
-    let compose = Compose::build_from("docker-compose.yml:docker-compose.postgres.yml");
+    let compose = Compose::build_from("docker-compose.yml:docker-compose.postgres.yml", "release");
     compose.run("up -d");
     let client = compose.replicas(2, &compose.run("exec -T replica caseledger token")).await.remove(0);
     compose.healthy("second-manager", 1).await;

@@ -31,8 +31,7 @@ fn clients(compose: &Compose, token: &str) -> Vec<Client> {
     containers.iter().filter_map(Compose::address).map(|address| Compose::client(&address, token)).collect()
 }
 
-async fn fault_run(length: Duration, faults_min: usize) {
-    let compose = Compose::build();
+async fn fault_run(compose: Compose, length: Duration, faults_min: usize) {
     compose.run("up -d --scale replica=3");
     let token = compose.run(TOKEN);
     for replica in compose.replicas(3, &token).await {
@@ -77,13 +76,13 @@ async fn fault_run(length: Duration, faults_min: usize) {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker and Compose"]
 async fn a_minute_of_faults_loses_nothing() {
-    fault_run(Duration::from_secs(60), 10).await;
+    fault_run(Compose::build("dev"), Duration::from_secs(60), 10).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker, Compose and half an hour"]
 async fn long_half_an_hour_of_faults_loses_nothing() {
-    fault_run(Duration::from_secs(1800), 200).await;
+    fault_run(Compose::build("release"), Duration::from_secs(1800), 200).await;
 }
 
 /// Writes as fast as the node takes it, in streams and in single calls, and opens replays that it never reads.
@@ -126,7 +125,7 @@ async fn flood(connect: impl Fn() -> Client, case: &str, refused: &Arc<AtomicUsi
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Docker and Compose"]
 async fn long_an_overloaded_node_stays_within_its_memory_and_serves_another_actor() {
-    let compose = Compose::build();
+    let compose = Compose::build("release");
     compose.run("up -d --scale replica=1");
     let id = compose.healthy("manager", 1).await[0]["Id"].as_str().unwrap().to_owned();
     let (token, address) = (compose.run(TOKEN), compose.port.address().to_string());

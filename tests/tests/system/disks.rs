@@ -127,7 +127,7 @@ async fn a_full_file_system_refuses_writes_serves_reads_and_carries_on_with_spac
     let copy = cluster.root.path().join("copy");
     fs::create_dir(&copy).unwrap();
     succeed(command("cp").arg("-r").arg(inside.join("log")).arg(&copy));
-    assert!(succeed(&mut check(&copy)).contains(&format!("{} entries verify", next.index + 1)));
+    assert!(succeed(&mut check(&copy)).contains(&format!(", {} entries.", next.index + 1)));
 }
 
 /// A case of ten numbered notes, and another case, on a manager and a replica.
@@ -194,7 +194,7 @@ async fn a_damaged_entry_is_named_never_served_and_taken_back_from_the_other_nod
             harmed.stop().await;
         }
         assert!(
-            succeed(&mut check(&harmed.data)).contains("2 cases with 14 entries verify"),
+            succeed(&mut check(&harmed.data)).contains("verifies: 2 cases, 14 entries"),
             "{is_manager} {has_index}"
         );
     }
@@ -243,7 +243,7 @@ async fn data_folders_of_format_version_1_open_whole() {
     let replica = Node::new("case-replica", &vendor, root.path().join("replica-data"));
     let replica = replica.with(["--manager", &manager.url, "--manager-manifest", &operator.manifest_path()]);
     for (mut node, org) in [(replica, &vendor), (manager, &operator)] {
-        assert!(succeed(&mut check(&node.data)).contains(&format!("with {} entries verify", entries(&expected).len())));
+        assert!(succeed(&mut check(&node.data)).contains(&format!(", {} entries.", entries(&expected).len())));
         node.start().await;
         if node.actor == operator.actor() {
             succeed(&mut org.cli(&node, &["recovery", "release", "--yes"]));

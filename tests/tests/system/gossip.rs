@@ -3,7 +3,7 @@
 use caseledger_proto::{self as pb, gossip_message::Kind};
 use caseledger_shared::{
     serve::process::random,
-    trust::{Identity, Manifest, Policy, SecretKey, UncheckedManifest},
+    trust::{Identity, Manifest, Policy, Scope, SecretKey, UncheckedManifest},
 };
 use caseledger_tests::*;
 use serde_json::json;
@@ -51,7 +51,7 @@ impl Bench {
         let terms = caseledger_shared::trust::TokenTerms {
             audience: std::slice::from_ref(&cluster.manager.actor),
             lifetime: PATIENCE,
-            read_only: false,
+            scope: Scope::Unlimited,
         };
         cluster
             .manager

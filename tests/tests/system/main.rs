@@ -29,4 +29,5 @@ mod recovery;
 mod reflection;
 mod scenarios;
 mod statements;
+mod store;
 mod vectors;

@@ -4,6 +4,7 @@ use std::{fs::File, path::Path};
 
 use caseledger_tests::*;
 use http::StatusCode;
+use tonic::Code;
 
 /// A manager and a replica in whose lives each counter has had a reason to move.
 async fn troubled() -> (Cluster, Org, Node) {
@@ -55,6 +56,19 @@ async fn each_counter_moves_and_no_label_tells_of_a_case() {
     assert_eq!(cluster.manager.get("/metrics", &[]).await.status(), StatusCode::UNAUTHORIZED);
     let anothers = format!("Bearer {}", vendor.token(&cluster.manager.actor));
     assert_eq!(cluster.manager.get("/metrics", &[("authorization", &anothers)]).await.status(), StatusCode::FORBIDDEN);
+}
+
+#[tokio::test]
+async fn a_scrapers_token_opens_the_metrics_and_no_case() {
+    let (cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (case, replica) = (direct.create("not for the scraper").await, cluster.replica(&vendor).await);
+    for (node, own) in [(&cluster.manager, &cluster.operator), (&replica, &vendor)] {
+        let token = succeed(&mut own.cli(node, &["token", "--metrics-only"]));
+        let (header, scraper) = (format!("Bearer {}", token.trim()), node.client_with(token.trim()));
+        assert_eq!(node.get("/metrics", &[("authorization", &header)]).await.status(), StatusCode::OK);
+        assert_refused(scraper.try_case(&case).await, Code::Unauthenticated, "BAD_TOKEN", "only `/metrics`");
+        assert_refused(Node::sign_in_link(&scraper).await, Code::Unauthenticated, "BAD_TOKEN", "only `/metrics`");
+    }
 }
 
 #[tokio::test]

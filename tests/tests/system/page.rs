@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use caseledger_shared::trust::Scope;
 use caseledger_tests::*;
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -44,9 +45,13 @@ async fn a_link_signs_in_once_at_one_node_and_the_sign_in_ends_with_its_token_or
     assert!(!manager.log().contains(link.trim_start_matches("/sign-in?code=")));
 
     let brief = until("a brief sign-in is made in time", async || {
-        Node::sign_in_link(&manager.client_with(&vendor.token_for(&manager.actor, Duration::from_secs(2), false)))
-            .await
-            .ok()
+        Node::sign_in_link(&manager.client_with(&vendor.token_for(
+            &manager.actor,
+            Duration::from_secs(2),
+            Scope::Unlimited,
+        )))
+        .await
+        .ok()
     });
     let (brief, live) = (manager.sign_in(&brief.await).await, format!("{case}?await=1"));
     eventually("the token ends", async || manager.page(&brief, &live).await.status() == StatusCode::UNAUTHORIZED).await;

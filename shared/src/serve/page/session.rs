@@ -10,7 +10,7 @@ use crate::{
     refusal,
     refusal::{Refusal, Result},
     serve::process::random,
-    trust::Grant,
+    trust::{Grant, Scope},
 };
 
 const CODE_LIFETIME: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ impl Sessions {
     pub fn issue_code(&self, grant: Grant, now: Now) -> String {
         let code = Hex::<32>(random()).to_string();
         self.codes
-            .insert(Hash::of(&[code.as_bytes()]), (Grant { read_only: true, ..grant }, now.uptime + CODE_LIFETIME));
+            .insert(Hash::of(&[code.as_bytes()]), (Grant { scope: Scope::Read, ..grant }, now.uptime + CODE_LIFETIME));
         code
     }
 
