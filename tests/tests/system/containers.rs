@@ -85,25 +85,29 @@ async fn long_half_an_hour_of_faults_loses_nothing() {
     fault_run(Compose::build("release"), Duration::from_secs(1800), 200).await;
 }
 
-/// Writes as fast as the node takes it, in streams and in single calls, and opens replays that it never reads.
+/// Opens replays that it never reads.
+fn leave_unread(tasks: &mut JoinSet<()>, connect: impl Fn() -> Client, case: &str) {
+    for _ in 0..100 {
+        let request = pb::ReplayRequest { case_id: case.into(), follow: true, exact: true, ..Default::default() };
+        let client = connect();
+        tasks.spawn(async move {
+            let _unread = client.ledger().replay(request).await;
+            std::future::pending().await
+        });
+    }
+}
+
+/// Writes as fast as the node takes it, in streams and in single calls.
 async fn flood(connect: impl Fn() -> Client, case: &str, refused: &Arc<AtomicUsize>) -> JoinSet<()> {
     let (mut tasks, mut act) = (JoinSet::new(), note(&"x".repeat(1000)));
     act["ledgerPosition"] = json!(connect().tail(case).await);
     let request = Client::request(case, &act);
-    for number in 0..150 {
-        let (client, case) = (connect(), case.to_owned());
-        let batches = stream::repeat(pb::SubmitStreamRequest { acts: vec![request.clone(); 500] });
+    for _ in 0..50 {
+        let (client, batches) =
+            (connect(), stream::repeat(pb::SubmitStreamRequest { acts: vec![request.clone(); 500] }));
         tasks.spawn(async move {
-            if number < 50 {
-                if let Ok(answers) = client.ledger().submit_stream(batches).await {
-                    answers.into_inner().count().await;
-                }
-            } else {
-                let _unread = client
-                    .ledger()
-                    .replay(pb::ReplayRequest { case_id: case, follow: true, exact: true, ..Default::default() })
-                    .await;
-                std::future::pending().await
+            if let Ok(answers) = client.ledger().submit_stream(batches).await {
+                answers.into_inner().count().await;
             }
         });
     }
@@ -148,15 +152,29 @@ async fn long_an_overloaded_node_stays_within_its_memory_and_serves_another_acto
         idle.push(TcpStream::connect(&address).await.unwrap());
         idle.last().unwrap().try_write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
     }
-    let (refused, began) = (Arc::default(), Instant::now());
-    let tasks = flood(connect, &case, &refused).await;
-    while began.elapsed() < Duration::from_secs(20) || refused.load(Ordering::Relaxed) == 0 {
-        let asked = Instant::now();
-        assert!(soon("a health check", is_serving(&other)).await);
-        soon("another actor's act", other.submit(&own, &note("served all the same"))).await.unwrap();
-        eprintln!("a health check and an act took {:?}", asked.elapsed());
-        assert!(began.elapsed() < PATIENCE, "no call was refused");
-    }
+    let serves_another = async |load: &str| {
+        let (began, mut times) = (Instant::now(), Vec::new());
+        while began.elapsed() < Duration::from_secs(20) {
+            let asked = Instant::now();
+            assert!(soon("a health check", is_serving(&other)).await);
+            soon("another actor's act", other.submit(&own, &note("served all the same"))).await.unwrap();
+            times.push(asked.elapsed());
+        }
+        times.sort_unstable();
+        let (median, longest) = (times[times.len() / 2], times[times.len() - 1]);
+        eprintln!("under {load}, a health check and an act took {median:?}, and at most {longest:?}");
+    };
+    let refused = Arc::default();
+    let writers = flood(connect, &case, &refused).await;
+    serves_another("writers").await;
+    eventually("a call is refused", async || refused.load(Ordering::Relaxed) > 0).await;
+    // Unread answers hold their actor's writers up, so they have a round of their own.
+    drop(writers);
+    until("the writers have gone", async || connect().try_case(&case).await.ok()).await;
+    let mut tasks = flood(connect, &case, &refused).await;
+    leave_unread(&mut tasks, connect, &case);
+    serves_another("writers, and readers that never read").await;
+    eprintln!("the flood wrote {} entries", other.tail(&case).await.index - 20_000);
     eprintln!("{}", docker(&format!("exec {id} grep VmHWM /proc/1/status")));
     drop(tasks);
     let manager = &compose.containers("manager")[0];
