@@ -23,7 +23,7 @@ pub enum Command {
         /// The actor's manifest.json
         manifest: PathBuf,
         /// Let reporters name it as a new case's owner
-        #[arg(long, env = "CASELEDGER_TAKES_REPORTS")]
+        #[arg(long, env = "CASELEDGER_TAKES_REPORTS", value_parser = clap::builder::BoolishValueParser::new())]
         takes_reports: bool,
         #[command(flatten)]
         server: ServerArgs,
@@ -49,7 +49,7 @@ async fn add(client: &Client, manifest: &Manifest, takes_reports: bool) -> Resul
     }
     let manager = Manifest::parse(&added.manager_manifest_json)?;
     Ok(say!(
-        "Enrolled {} with the master key {}.
+        "Enrolled {} with the master key {}. It {} reports.
 
 To run a replica, it saves this line as manager.json:
 
@@ -62,6 +62,7 @@ To call the manager directly, it makes a token:
   caseledger token --identity IDENTITY --audience {}",
         manifest.actor,
         manifest.master_key,
+        if takes_reports { "takes" } else { "does not take" },
         manager.to_json(),
         client.url,
         manager.actor

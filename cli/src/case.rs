@@ -5,7 +5,10 @@ use caseledger_proto as pb;
 use caseledger_shared::{
     chain::ActorId,
     refusal::plain,
-    serve::process::{now, random_uuid, time_left},
+    serve::{
+        process::{now, random_uuid},
+        words::{fix_and_deployment, publicity, standing, time_left},
+    },
 };
 use serde_json::json;
 
@@ -199,7 +202,7 @@ fn show(case: &pb::Case) -> Result<()> {
     let [last, signed, validated] =
         [&case.ledger_position, &case.manager_signed_position, &case.validated_position].map(index);
     say!("  entries   up to {last}; signed by the manager up to {signed}; validated up to {validated}")?;
-    say!("  public    {}", case.pxa_state)?;
+    say!("  known     {}", publicity(case))?;
     say!("  embargo   {} {}", case.embargo_state, case.embargo.as_ref().map(describe_embargo).unwrap_or_default())?;
     for proposal in &case.proposals {
         say!("  proposal  {} by {}, {}", plain(&proposal.id), proposal.proposer, describe_embargo(proposal))?;
@@ -212,22 +215,9 @@ fn show(case: &pb::Case) -> Result<()> {
     }
     say!()?;
     let rows = case.participants.iter().map(|each| {
-        let standing = match (each.revoked, each.active, each.membership.as_str()) {
-            (true, ..) => "revoked".into(),
-            (_, true, _) => "active".into(),
-            (_, _, "JOINED") => "has not agreed".into(),
-            (.., membership) => membership.to_lowercase(),
-        };
+        let [fix, deployment] = fix_and_deployment(each).map(String::from);
         let consent = each.consents.iter().map(|consent| consent.state.to_lowercase()).collect::<Vec<_>>().join(",");
-        [
-            each.actor.clone(),
-            each.roles.join(","),
-            standing,
-            each.rm_state.clone(),
-            each.vf_state.clone(),
-            each.d_state.clone(),
-            consent,
-        ]
+        [each.actor.clone(), each.roles.join(","), standing(each), each.rm_state.clone(), fix, deployment, consent]
     });
     Ok(table(["ACTOR", "ROLES", "STANDING", "REPORT", "FIX", "DEPLOYED", "EMBARGO"], rows)?)
 }

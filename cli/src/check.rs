@@ -24,7 +24,8 @@ pub fn run(Args { data }: Args) -> Result<()> {
     verified(&data, tempfile::tempdir()?.path()).map(drop)
 }
 
-/// Returns the folder and its log, if all of it verifies. The index is built in `scratch`.
+/// Returns the folder and its log, if all of it verifies. The index is built in `scratch`. The verdict does
+/// not depend on whether anyone reads the report.
 pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
     ensure!(data.join("log").is_dir(), "{} is not a node's data folder: it has no log/", data.display());
     let folder = Folder::lock(data)?;
@@ -34,15 +35,15 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
     bar.finish_and_clear();
     let (findings, cases, mut faults) = (store.take_findings(), store.case_ids()?, 0);
     if !findings.torn.is_empty() {
-        say!("The last batch is torn. The node will set its {} bytes aside when it starts.", findings.torn.len())?;
+        _ = say!("The last batch is torn. The node will set its {} bytes aside when it starts.", findings.torn.len());
     }
     for (from, to) in findings.damage {
         let is_known = store.get::<u64>(&damage_name(from))?.is_some();
         faults += usize::from(!is_known);
-        say!(
+        _ = say!(
             "The log is damaged from {from} to {to}{}.",
             if is_known { ", which the node has dealt with" } else { "" }
-        )?;
+        );
     }
     let tails = cases
         .iter()
@@ -70,7 +71,7 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
         };
         if let Err(fault) = check() {
             faults += 1;
-            bar.suspend(|| say!("{id}: {fault:#}."))?;
+            _ = bar.suspend(|| say!("{id}: {fault:#}."));
         }
     }
     bar.finish_and_clear();
@@ -80,6 +81,6 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
         data.display()
     );
     let (cases, entries) = (counted(cases.len() as u64, "case", "cases"), counted(total, "entry", "entries"));
-    say!("Everything verifies: {cases}, {entries}.")?;
+    _ = say!("Everything verifies: {cases}, {entries}.");
     Ok((folder, store))
 }

@@ -24,7 +24,7 @@ use caseledger_shared::{
 use tonic::{Code, Response, Status, transport::Channel};
 
 pub use crate::context::{Context, ServerArgs};
-use crate::output::{json, say, short_id};
+use crate::output::{condition, json, say, short_id};
 
 /// `log --follow` makes a new one when it ends.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
@@ -186,18 +186,40 @@ impl Client {
         }
     }
 
-    /// The one case that has this id, start of an id, or name.
-    pub async fn case(&self, name: &str) -> Result<pb::Case> {
+    /// The cases that have this id, start of an id, or name.
+    pub async fn cases_named(&self, name: &str) -> Result<Vec<pb::Case>> {
+        ensure!(!name.trim().is_empty(), "the case's name is empty");
         let request = pb::ListCasesRequest { query: name.into(), ..Default::default() };
         let mut cases = self.ledger().list_cases(request).await?.into_inner().cases;
+        cases.retain(|case| {
+            starts_id(name, case_id(case)) || case.name.trim().to_lowercase() == name.trim().to_lowercase()
+        });
+        Ok(cases)
+    }
+
+    /// The one such case.
+    pub async fn case(&self, name: &str) -> Result<pb::Case> {
+        let mut cases = self.cases_named(name).await?;
         if cases.len() > 1 {
             let lines: String =
                 cases.iter().map(|case| format!("\n  {}  {}", case_id(case), plain(&case.name))).collect();
             bail!("{} matches several cases; name one by its id:{lines}", quote(name));
         }
         Ok(cases.pop().ok_or_else(|| {
-            refusal!(CaseNotFound, "no case here has the id or the name {}; see `caseledger case list`", quote(name))
+            refusal!(CaseNotFound, "no case here has the name {}, or an id that starts so in {ID_START_MIN} or more characters; see `caseledger case list`", quote(name))
         })?)
+    }
+
+    /// A replica goes on showing its copy of a case that it no longer trusts or follows. A manager has no such call.
+    async fn warn_of_trouble(&self, case_id: &str) {
+        use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
+        let request = pb::GetStatusRequest { case_id: case_id.into(), troubled_only: true, ..Default::default() };
+        let statuses = self.replica().get_status(request).await.map(|answer| answer.into_inner().cases);
+        for status in statuses.unwrap_or_default() {
+            if matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager) {
+                eprintln!("Warning: this case is {} at this replica. {}", condition(&status), plain(&status.detail));
+            }
+        }
     }
 
     /// Like [`Client::case`], for a case that the caller may not be able to see yet.
@@ -235,6 +257,15 @@ impl Client {
     }
 }
 
+/// A stray word, such as an entry's index, must not pick a case by chance.
+const ID_START_MIN: usize = 4;
+
+pub fn starts_id(name: &str, case_id: &str) -> bool {
+    let start = name.trim().to_lowercase();
+    let start = start.trim_start_matches("urn:uuid:");
+    start.len() >= ID_START_MIN && case_id.trim_start_matches("urn:uuid:").starts_with(start)
+}
+
 /// The arguments of every command about one case.
 #[derive(clap::Args)]
 pub struct CaseArgs {
@@ -249,6 +280,7 @@ impl CaseArgs {
         let client = Client::connect(&self.server).await?;
         let case = client.case(&self.case).await?;
         let target = Target::try_from(&case)?;
+        client.warn_of_trouble(&target.id).await;
         Ok((client, case, target))
     }
 }

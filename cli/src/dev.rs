@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long, env = "CASELEDGER_PORT", default_value_t = 50051, value_parser = clap::value_parser!(u16).range(1..65000))]
     port: u16,
     /// Run four organisations, each with its own replica, and a disclosure that is half-way through
-    #[arg(long, env = "CASELEDGER_DEMO", conflicts_with = "replicas")]
+    #[arg(long, env = "CASELEDGER_DEMO", value_parser = clap::builder::BoolishValueParser::new(), conflicts_with = "replicas")]
     demo: bool,
     #[command(flatten)]
     log: LogArgs,

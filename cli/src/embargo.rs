@@ -5,7 +5,10 @@ use caseledger_proto::{self as pb, InvitationKind};
 use caseledger_shared::{
     chain::Time,
     refusal::plain,
-    serve::process::{now, parse_duration, random_uuid},
+    serve::{
+        process::{now, random_uuid},
+        words::parse_duration,
+    },
 };
 use serde_json::json;
 
@@ -29,6 +32,19 @@ impl Version {
     fn is(&self, embargo: &pb::Embargo) -> bool {
         embargo.id.starts_with(&self.id) || embargo.id.trim_start_matches("urn:uuid:").starts_with(&self.id)
     }
+
+    /// The one open proposal that it names.
+    fn among<'a>(&self, case: &'a pb::Case) -> Result<&'a pb::Embargo> {
+        match case.proposals.iter().filter(|proposal| self.is(proposal)).collect::<Vec<_>>()[..] {
+            [] => bail!("the case has no such open proposal"),
+            [proposal] => Ok(proposal),
+            ref several => {
+                let lines: String =
+                    several.iter().map(|each| format!("\n  {}  {}", plain(&each.id), describe_embargo(each))).collect();
+                bail!("several proposals are open; name one with --id:{lines}")
+            }
+        }
+    }
 }
 
 /// Propose, answer, activate and end a case's embargo
@@ -50,10 +66,16 @@ pub enum Command {
     },
     /// Agree to a proposal, or to the embargo in force
     Accept(Version),
-    /// Turn down a proposal. If the owner activates it all the same, you get no later entry until you accept it
+    /// Turn down a proposal. If the owner activates it all the same, you get no later entry until you accept it, unless it
+    /// ends no later than an embargo that you agreed to
     Reject(Version),
     /// As the owner, put a proposal in force
-    Activate(Version),
+    Activate {
+        #[command(flatten)]
+        version: Version,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
     /// As the owner, drop a proposal
     Drop(Version),
     /// Withdraw your consent to the embargo in force. You get no later entry until you accept it again
@@ -103,8 +125,26 @@ pub async fn run(command: Command) -> Result<()> {
         }
         Command::Accept(version) => answer(version, "Accept", "Agreed to the embargo").await,
         Command::Reject(version) => answer(version, "Reject", "Turned down the embargo").await,
-        Command::Activate(version) => decide(version, "Add", "Activated the embargo").await,
-        Command::Drop(version) => decide(version, "Reject", "Dropped the proposal").await,
+        Command::Activate { version, confirmation } => {
+            let (mut client, case, target) = version.case.open().await?;
+            let proposal = version.among(&case)?;
+            // The ledger spells times so that they sort as text.
+            if let Some(longer) = case.embargo.as_ref().filter(|in_force| proposal.end_time < in_force.end_time) {
+                let (before, after) = (describe_embargo(longer), describe_embargo(proposal));
+                confirmation
+                    .ask(&format!("Shorten the embargo on {:?}, which runs {before}, to run {after}?", case.name))?;
+            }
+            client
+                .act(&target, &on("Add", proposal), &format!("Activated the embargo {}", describe_embargo(proposal)))
+                .await
+        }
+        Command::Drop(version) => {
+            let (mut client, case, target) = version.case.open().await?;
+            let proposal = version.among(&case)?;
+            client
+                .act(&target, &on("Reject", proposal), &format!("Dropped the proposal {}", describe_embargo(proposal)))
+                .await
+        }
         Command::Withdraw(case) => {
             let (mut client, case, target) = case.open().await?;
             client
@@ -159,17 +199,4 @@ async fn answer(version: Version, verb: &str, done: &str) -> Result<()> {
             &format!("{done} {}", describe_embargo(&embargo)),
         )
         .await
-}
-
-async fn decide(version: Version, verb: &str, done: &str) -> Result<()> {
-    let (mut client, case, target) = version.case.open().await?;
-    match case.proposals.iter().filter(|proposal| version.is(proposal)).collect::<Vec<_>>()[..] {
-        [] => bail!("the case has no such open proposal"),
-        [proposal] => client.act(&target, &on(verb, proposal), &format!("{done} {}", describe_embargo(proposal))).await,
-        ref several => {
-            let lines: String =
-                several.iter().map(|each| format!("\n  {}  {}", plain(&each.id), describe_embargo(each))).collect();
-            bail!("several proposals are open; name one with --id:{lines}")
-        }
-    }
 }

@@ -14,7 +14,8 @@ use caseledger_shared::{
             MANIFEST, REVOCATION, SIGNING_KEY, read_identity, read_key, read_manifest, write_identity, write_key,
             write_manifest,
         },
-        process::{now, parse_duration, random},
+        process::{now, random},
+        words::parse_duration,
     },
     trust::{Identity, Manifest, Policy, Scope, SecretKey, TokenTerms},
 };
@@ -33,10 +34,10 @@ pub enum Command {
         #[arg(long, env = "CASELEDGER_ACTOR", value_name = "URI")]
         actor: ActorId,
         /// Have the actor's replicas co-sign the history of its cases
-        #[arg(long, env = "CASELEDGER_VALIDATOR")]
+        #[arg(long, env = "CASELEDGER_VALIDATOR", value_parser = clap::builder::BoolishValueParser::new())]
         validator: bool,
         /// Although the actor validates, let acts in its name go without a proof, as grpcurl sends them to the manager
-        #[arg(long, env = "CASELEDGER_ALLOW_UNSIGNED")]
+        #[arg(long, env = "CASELEDGER_ALLOW_UNSIGNED", value_parser = clap::builder::BoolishValueParser::new())]
         allow_unsigned: bool,
         #[command(flatten)]
         files: Files,
@@ -77,6 +78,12 @@ pub struct Files {
 pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::New { actor, validator, allow_unsigned, files } => {
+            if files.master_key.exists() {
+                eprintln!(
+                    "{} exists, so the master key in it is used, and no new one is made.",
+                    files.master_key.display()
+                );
+            }
             let identity =
                 create(actor, Policy { validates: validator, allow_unsigned }, &files.dir, &files.master_key)?;
             say!("{} has the master key {}", identity.actor(), identity.manifest().master_key)?;
@@ -185,10 +192,10 @@ pub struct TokenArgs {
     #[arg(long, env = "CASELEDGER_TTL", default_value = "12h", value_name = "DURATION", value_parser = parse_duration)]
     ttl: Duration,
     /// Allow no writes with it
-    #[arg(long, env = "CASELEDGER_READ_ONLY")]
+    #[arg(long, env = "CASELEDGER_READ_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     read_only: bool,
     /// Allow nothing with it but to scrape /metrics
-    #[arg(long)]
+    #[arg(long, env = "CASELEDGER_METRICS_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     metrics_only: bool,
 }
 

@@ -78,19 +78,17 @@ pub async fn invite(args: InviteArgs) -> Result<()> {
         match &result.outcome {
             Some(Outcome::Refusal(refusal)) => refusals.push((actor, Refusal::from(refusal.clone()))),
             _ if client.wants_json => {}
-            _ => say!("Invited {actor}.")?,
+            _ => _ = say!("Invited {actor}."),
         }
     }
-    if client.wants_json {
-        json(&response)?;
-    }
+    let shown = if client.wants_json { json(&response) } else { Ok(()) };
     let lines: String =
         refusals.iter().map(|(actor, refusal)| format!("\n  {actor}: {}", plain(&refusal.message))).collect();
     let failure = |(_, first): &(_, Refusal)| Refusal {
         reason: first.reason,
         message: format!("{} of {} were not invited:{lines}", refusals.len(), actors.len()),
     };
-    refusals.first().map_or(Ok(()), |first| Err(failure(first).into()))
+    refusals.first().map_or(shown, |first| Err(failure(first).into()))
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -128,7 +126,7 @@ pub enum Command {
     },
 }
 
-pub async fn all_invitations(client: &Client) -> Result<pb::ListInvitationsResponse> {
+async fn all_invitations(client: &Client) -> Result<pb::ListInvitationsResponse> {
     let fetch = async |page_token| {
         Ok(client
             .ledger()
@@ -145,11 +143,9 @@ pub async fn invitations_to(client: &Client, kind: InvitationKind, name: Option<
     invitations.retain(|invitation| invitation.kind() == kind);
     if let Some(name) = name {
         // An invitee does not know a case's name, but one that has seen the case does.
-        let start = format!("urn:uuid:{}", name.to_lowercase().trim_start_matches("urn:uuid:"));
-        let request = pb::ListCasesRequest { query: name.into(), ..Default::default() };
-        let known = client.ledger().list_cases(request).await?.into_inner().cases;
+        let known = client.cases_named(name).await?;
         invitations.retain(|invitation| {
-            invitation.case_id.starts_with(&start)
+            crate::client::starts_id(name, &invitation.case_id)
                 || known.iter().any(|case| crate::client::case_id(case) == invitation.case_id)
         });
     }

@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 
 use crate::{
     client::{CaseArgs, Client, ServerArgs, all_pages, reach},
-    output::{Confirmation, index, json, say, short_id, short_time, table},
+    output::{Confirmation, condition, counted, index, json, say, short_id, short_time, table},
 };
 
 /// See how a node is doing, and settle what it cannot settle itself
@@ -56,7 +56,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::FollowManager { case, confirmation } => {
             let (client, case, target) = case.open().await?;
             confirmation.ask(&format!(
-                "Follow the manager in {:?}, and set aside entries that it once signed if its chain lacks them?",
+                "Follow the manager in {:?}, and set aside the entries that its chain lacks? A removal or an embargo among them no longer holds.",
                 case.name
             ))?;
             client
@@ -75,7 +75,7 @@ async fn manager_status(client: &Client) -> Result<()> {
         return json(&status);
     }
     let pb::GetManagerStatusResponse { links, rejects, replays, reseeds, faults } = status;
-    say!("The manager at {} has {links} links.", client.url)?;
+    say!("The manager at {} has {}.", client.url, counted(links.into(), "link", "links"))?;
     Ok(say!("Since its start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.")?)
 }
 
@@ -91,7 +91,7 @@ fn replica_status(client: &Client, status: pb::GetStatusResponse) -> Result<()> 
         return Ok(say!("No case needs attention.")?);
     }
     let rows = status.cases.iter().map(|case| {
-        let state = case.state().as_str_name().trim_start_matches("CASE_CONDITION_").into();
+        let state = condition(case).into();
         [short_id(&case.case_id), state, index(&case.ledger_position), case.held().to_string(), case.detail.clone()]
     });
     Ok(table(["CASE", "STATE", "LAST ENTRY", "HELD", "WHY"], rows)?)

@@ -106,3 +106,7 @@ pub fn index(position: &Option<pb::LedgerPosition>) -> String {
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
+
+pub fn condition(case: &pb::CaseStatus) -> &'static str {
+    case.state().as_str_name().trim_start_matches("CASE_CONDITION_")
+}

@@ -34,14 +34,16 @@ pub enum Command {
     },
 }
 
-async fn status(client: &Client) -> Result<pb::RecoveryStatus> {
-    Ok(client.manager().get_recovery(pb::GetRecoveryRequest {}).await.map_err(only_at("manager"))?.into_inner())
+/// A manager whose database has just been restored needs a moment to find it again.
+async fn status(client: &mut Client) -> Result<pb::RecoveryStatus> {
+    let status = client.retrying(async |client| client.manager().get_recovery(pb::GetRecoveryRequest {}).await).await;
+    status.map_err(|error| error.downcast().map_or_else(|other| other, only_at("manager")))
 }
 
 pub async fn run(command: Command) -> Result<()> {
     let (Command::Status(server) | Command::Accept { server, .. } | Command::Release { server, .. }) = &command;
-    let client = Client::connect(server).await?;
-    let before = status(&client).await?;
+    let mut client = Client::connect(server).await?;
+    let before = status(&mut client).await?;
     let after = match command {
         Command::Status(_) => before,
         Command::Accept { case, .. } => {

@@ -99,6 +99,26 @@ pub fn run(args: Args) -> Result<()> {
     let (tail, signed) = (audit.tail, audit.manager_signed());
     ensure!(tail.index >= 0, "the export has no entries");
     audit.check_pins(&pins)?;
+    // The verdict must not depend on whether anyone reads the report.
+    let shown = report(&audit, &pins);
+    if let Some((low, high)) = audit.forks.first() {
+        bail!("FORK confirmed: the manager has signed both {low} and {high}, which cannot lie on one chain");
+    }
+    ensure!(
+        signed == tail.index,
+        "line {last_entry}: the manager has signed up to entry {signed}, but the entries go on to {}",
+        tail.index
+    );
+    shown?;
+    say!("The manager has signed all of it.")?;
+    if !pins.iter().any(|(actor, _)| Some(actor) == audit.manager()) {
+        say!("Its key is not pinned, so this shows only that the file agrees with itself. Give --pin.")?;
+    }
+    Ok(())
+}
+
+fn report(audit: &Audit, pins: &BTreeSet<(ActorId, PublicKey)>) -> std::io::Result<()> {
+    let tail = audit.tail;
     say!(
         "{}: {} entries follow the chain and the case's rules. The tail is {}.\n",
         audit.state.seed.case,
@@ -127,14 +147,5 @@ pub fn run(args: Args) -> Result<()> {
     match audit.validated() {
         Some(index) => say!("\nA quorum of validators has signed up to entry {index}."),
         None => say!("\nNo entry has a quorum of validators."),
-    }?;
-    if let Some((low, high)) = audit.forks.first() {
-        bail!("FORK confirmed: the manager has signed both {low} and {high}, which cannot lie on one chain");
     }
-    ensure!(
-        signed == tail.index,
-        "line {last_entry}: the manager has signed up to entry {signed}, but the entries go on to {}",
-        tail.index
-    );
-    Ok(say!("The manager has signed all of it.")?)
 }

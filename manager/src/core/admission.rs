@@ -1,7 +1,7 @@
 //! Admitting an act: retries, the manager's own checks, the entry, and the receipt.
 
 use caseledger_shared::{
-    case::{Act, Deed, Draft, Membership, Participant, Semantic, not_found},
+    case::{Act, Deed, Draft, Semantic, not_found},
     chain::{ActorId, CaseId, Entry, EntryFields, Now, Position, Standing, Time},
     core::LinkId,
     protocol::{Receipt, Submission},
@@ -77,10 +77,7 @@ impl Manager {
     ) -> Result<(Entry, Option<Position>)> {
         let id = draft.case;
         self.end_embargo_if_due(id, now)?;
-        let is_in = |seat: &Participant| matches!(seat.membership, Membership::Joined | Membership::Invited);
-        if self.base.store.case(id)?.is_some_and(|case| case.state.participant(sender).is_some_and(is_in)) {
-            self.update_key(id, sender, now)?;
-        }
+        self.update_members_key(id, sender, now)?;
         let is_operator = sender == self.base.actor();
         let case = self.base.store.case(id)?.ok_or_else(|| not_found(id))?;
         if is_operator && draft.takes_stamp() {

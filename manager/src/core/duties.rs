@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use caseledger_shared::{
-    case::{Duty, not_found},
+    case::{Duty, Membership, Participant, not_found},
     chain::{ActorId, CaseId, Now},
     refusal::Result,
 };
@@ -34,6 +34,13 @@ impl Manager {
         let draft = case.state.draft_duty(duty, case.tail, received_at)?;
         let (entry, act) = seal(case.state.classify(&draft.act)?, draft, case.tail, received_at)?;
         self.append(&entry, &act, None).map(drop)
+    }
+
+    /// Like [`Manager::update_key`], but one that has left or been removed draws no entry.
+    pub(super) fn update_members_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
+        let is_in = |seat: &Participant| matches!(seat.membership, Membership::Joined | Membership::Invited);
+        let is_member = self.base.store.case(id)?.is_some_and(|case| case.state.participant(actor).is_some_and(is_in));
+        if is_member { self.update_key(id, actor, now) } else { Ok(()) }
     }
 
     /// Brings what an open case holds of the actor's keys up to the wallet.

@@ -49,6 +49,11 @@ impl Manager {
             KeyInUse,
             "{actor} is enrolled with another master key; submit that key's revocation first"
         );
+        require!(
+            enrolment.is_none() || !wallet.of_master(&manifest.master_key).is_some_and(Manifest::is_revocation),
+            KeyInUse,
+            "this master key of {actor} is revoked; make a new identity, with a new --master-key file"
+        );
         self.base.list(manifest)?;
         let before = self.enrolled.get(actor).copied();
         let enrolment = enrolment.or(before).unwrap_or_default();

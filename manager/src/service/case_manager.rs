@@ -9,17 +9,15 @@ use caseledger_shared::{
     protocol::Statement,
     refusal::Result,
     serve::{
-        PAGE_BYTES, Stream, caller, page_of,
+        Answer, PAGE_BYTES, Stream, caller, page_of,
         wire::{entries_to_wire, optional_position, standing_to_wire},
     },
     trust::{Grant, Manifest},
 };
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::{Service, recovery::progress_to_wire, sync};
 use crate::core::{Counters, Enrolment, Manager};
-
-type Answer<T> = Result<Response<T>, Status>;
 
 fn actor_to_wire((manifest, enrolment): (&Manifest, Enrolment)) -> pb::Actor {
     pb::Actor {

@@ -9,18 +9,16 @@ use caseledger_shared::{
     core::Core,
     refusal::{Reason, Result},
     serve::{
-        Stream, caller,
+        Answer, Stream, caller,
         link_wire::announced,
         page_of,
         wire::{entries_to_wire, required},
     },
 };
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Service;
 use crate::core::{CaseStatus, Condition, Counters, LinkState, Outcome, Replica};
-
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl pb::node::replica_server::Replica for Service {
@@ -98,10 +96,10 @@ fn status(
         Some(case) => (Bound::Included(case), Bound::Included(case)),
         None => (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded),
     };
-    let (cases, next_page_token) = page_of(
-        if troubled_only { replica.troubled_cases(range) } else { replica.cases(range).take(1001).collect() },
-        CaseId::to_string,
-    );
+    let (cases, next_page_token) = match troubled_only {
+        true => page_of(replica.troubled_cases(range), CaseId::to_string),
+        false => page_of(replica.cases(range), CaseId::to_string),
+    };
     if let Some(case) = only.filter(|_| cases.is_empty() && !troubled_only) {
         return Err(not_found(case));
     }

@@ -131,7 +131,11 @@ impl Writes for Service {
                 let plan = node.step(|replica, _| {
                     replica.base().store.plan(case, (position.index - 1).max(-1), position.index, 0)
                 })?;
-                let is_own = |entry: &Entry| entry.object_id == id && Act::sender_of(entry).as_ref() == Some(&own);
+                let is_own = |entry: &Entry| {
+                    entry.position() == position
+                        && entry.object_id == id
+                        && Act::sender_of(entry).as_ref() == Some(&own)
+                };
                 require!(
                     node.read(plan)?.iter().any(is_own),
                     Disputed,

@@ -105,9 +105,19 @@ impl CaseState {
                 VersionState::Active => *consent != Consent::Agreed,
                 _ => *consent == Consent::Pending,
             };
-            invitations.extend(self.consents(participant).filter(is_owed).map(|(version, _)| Invitation {
-                embargo: Some(version),
-                ..plain(InvitationKind::Embargo, &version.invite_id, &version.proposer)
+            // The manager stands in for a proposer that came after the cut-off.
+            let is_known = |proposer: &&Participant| match participant.access {
+                Access::Nothing => false,
+                Access::Through(cut_off) => proposer.seated <= cut_off.index,
+                Access::Everything => true,
+            };
+            invitations.extend(self.consents(participant).filter(is_owed).map(|(version, _)| {
+                let inviter =
+                    self.participant(&version.proposer).filter(is_known).unwrap_or(&self.participants[MANAGER]);
+                Invitation {
+                    embargo: Some(version),
+                    ..plain(InvitationKind::Embargo, &version.invite_id, &inviter.actor)
+                }
             }));
         }
         invitations

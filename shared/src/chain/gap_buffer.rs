@@ -81,7 +81,7 @@ impl<T: Held> Waiting<T> {
 }
 
 fn cost(entry: &Entry) -> usize {
-    entry.payload.as_str().len() + entry.object_id.len() + entry.semantic_type.len() + OVERHEAD_BYTES
+    entry.text_bytes() + OVERHEAD_BYTES
 }
 
 impl<T: Held> GapBuffer<T> {

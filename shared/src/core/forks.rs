@@ -228,5 +228,5 @@ impl Base {
 }
 
 fn rival_cost(entry: &Entry) -> usize {
-    entry.payload.as_str().len() + entry.object_id.len() + entry.semantic_type.len() + 256
+    entry.text_bytes() + 256
 }

@@ -15,7 +15,6 @@ use crate::{
     protocol::Gossip,
     refusal,
     refusal::{Refusal, Result},
-    require,
     store::Case,
     trust::{Manifest, PublicKey, RepairLedger, Validation},
 };
@@ -128,7 +127,7 @@ impl Base {
     pub fn poll_gossip(&mut self, id: LinkId, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
         let peer = self.gossip.open.get(&id).ok_or_else(closed)?;
         let actor = peer.actor.clone();
-        require_live(self.wallet.of_master(&peer.master), &actor)?;
+        self.wallet.of_master(&peer.master).map(Manifest::live_key).transpose()?;
         self.walk(id, &actor)?;
         let mut messages = Vec::new();
         while messages.len() < POLL_MESSAGES
@@ -271,9 +270,4 @@ impl Base {
         }
         Ok(())
     }
-}
-
-fn require_live(retained: Option<&Manifest>, actor: &ActorId) -> Result<()> {
-    require!(!retained.is_some_and(Manifest::is_revocation), KeySuperseded, "the master key of {actor} is revoked");
-    Ok(())
 }

@@ -45,7 +45,7 @@ impl Sifted {
 
 impl Base {
     /// Whether the manifest claims to be newer than the retained one of a listed master.
-    pub fn could_admit(&self, manifest: &UncheckedManifest) -> bool {
+    fn could_admit(&self, manifest: &UncheckedManifest) -> bool {
         self.wallet.is_listed(&manifest.master_key)
             && self.wallet.of_master(&manifest.master_key).is_none_or(|retained| retained.sequence < manifest.sequence)
     }

@@ -5,7 +5,7 @@ use crate::{
     chain::{ActorId, CaseId},
     refusal::Result,
     require,
-    trust::{Admission, Identity, Manifest, PublicKey},
+    trust::{Identity, Manifest, PublicKey},
 };
 
 /// Every manifest that was ever retained, since a validation is proved by the manifest of its day.
@@ -22,8 +22,8 @@ impl Base {
             _ = self.wallet.retain(&manifest)?;
         }
         for revocation in self.announced.clone() {
-            let admission = self.wallet.retain(&revocation)?;
-            self.save(&revocation, admission)?;
+            let is_newer = self.wallet.retain(&revocation)?;
+            self.save(&revocation, is_newer)?;
         }
         // The configuration's masters come first, so that no case can put another in their place.
         for pin in self.pins.clone() {
@@ -43,7 +43,7 @@ impl Base {
     pub(super) fn absorb_key(&mut self, name: &str) -> Result<()> {
         if name.starts_with(MANIFESTS)
             && let Some(manifest) = self.store.get::<Manifest>(name)?
-            && self.wallet.retain(&manifest)? == Admission::Newer
+            && self.wallet.retain(&manifest)?
         {
             self.has_access_changed = true;
             if manifest.is_revocation() {
@@ -58,8 +58,8 @@ impl Base {
     }
 
     fn list_for_now(&mut self, manifest: &Manifest) -> Result<()> {
-        let admission = self.wallet.list(manifest)?;
-        self.save(manifest, admission)
+        let is_newer = self.wallet.list(manifest)?;
+        self.save(manifest, is_newer)
     }
 
     /// Not even a revocation lets another master take a pinned actor's place. Only the configuration does.
@@ -87,14 +87,14 @@ impl Base {
         Ok(())
     }
 
-    /// Takes a manifest from a peer.
-    pub fn admit(&mut self, manifest: &Manifest) -> Result<Admission> {
-        let admission = self.wallet.admit(manifest)?;
-        self.save(manifest, admission).map(|()| admission)
+    /// Takes a manifest from a peer. Returns whether it is news.
+    pub fn admit(&mut self, manifest: &Manifest) -> Result<bool> {
+        let is_newer = self.wallet.admit(manifest)?;
+        self.save(manifest, is_newer).map(|()| is_newer)
     }
 
-    fn save(&mut self, manifest: &Manifest, admission: Admission) -> Result<()> {
-        if admission != Admission::Newer {
+    fn save(&mut self, manifest: &Manifest, is_newer: bool) -> Result<()> {
+        if !is_newer {
             return Ok(());
         }
         let is_first = self.store.scan::<Manifest>(&format!("{MANIFESTS}{}/", manifest.master_key), "", 1)?.is_empty();

@@ -104,6 +104,7 @@ pub fn invitation_view(case: CaseId, invitation: Invitation<'_>) -> pb::Invitati
         // An invitee is shown the terms, and not who else is in the case.
         embargo: invitation.embargo.map(embargo).map(|shown| match invitation.kind {
             InvitationKind::Case => pb::Embargo { proposer: String::new(), invite_id: String::new(), ..shown },
+            _ if shown.proposer != invitation.inviter.as_str() => pb::Embargo { proposer: String::new(), ..shown },
             _ => shown,
         }),
         floor: invitation.floor.map(Into::into),

@@ -125,10 +125,11 @@ impl<C: Core> Committer<C> {
     /// batch has been cut off and the disk takes writes.
     fn outlast_failure(&self, error: &io::Error, failed_at: Mark, home: &str) -> Result<()> {
         tracing::error!(%error, "cannot write the log; writes are refused until the disk takes them again");
+        let durable = self.node.durable();
         let reopen = |writing| {
             self.keeper.hold_still(|| {
                 let mut core = self.node.core.lock();
-                let store = core.base().store.reopen(self.node.durable()).context("cannot open the log again")?;
+                let store = core.base().store.reopen(durable).context("cannot open the log again")?;
                 *core = (self.open_core)(store, home)?;
                 self.begin_anew(core.base().store.written_end(), writing);
                 anyhow::Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use caseledger_proto::{self as pb, node::ledger_server::LedgerServer};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{MESSAGE_BYTES_MAX, Node, Receipts, Stream, caller, lists, replay, submit};
+use super::{Answer, MESSAGE_BYTES_MAX, Node, Receipts, Stream, caller, lists, replay, submit};
 use crate::{core::Core, protocol::Submission, refusal::Result, trust::Grant};
 
 /// What a manager does itself and a replica asks its manager for.
@@ -38,8 +38,6 @@ impl<W: Writes> LedgerService<W> {
 fn writer<T>(request: &Request<T>) -> Result<Grant> {
     caller(request).and_then(|grant| grant.check_may_write().map(|()| grant))
 }
-
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl<W: Writes> pb::node::ledger_server::Ledger for LedgerService<W> {

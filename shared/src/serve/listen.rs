@@ -38,7 +38,7 @@ use super::{
 use crate::{
     core::{Base, Core, Setup},
     refusal::Result as Refused,
-    store::Folder,
+    store::{Folder, Holding},
     trust::Manifest,
 };
 
@@ -91,6 +91,8 @@ pub struct Listener<C> {
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
     identity_folder: PathBuf,
+    /// A mistyped `--data` shows as this.
+    is_folder_new: bool,
     _folder: Folder,
 }
 
@@ -130,6 +132,7 @@ impl<C: Core> Listener<C> {
             Kind::Replica { manager, pins } => (Some(manager), pins, None),
         };
         let (folder, work) = (Folder::lock(&args.data)?, Arc::<Notify>::default());
+        let is_folder_new = folder.holding()? == Holding::Nothing;
         let (shelf, mut sharing) = (folder.shelf(log.is_some())?, None);
         let (store, home) = match log {
             Some(log) => sharing.insert(Sharing { log, shelf }).join(work.clone()).await?,
@@ -151,6 +154,7 @@ impl<C: Core> Listener<C> {
             socket,
             tls,
             identity_folder: args.identity.clone(),
+            is_folder_new,
             _folder: folder,
         })
     }
@@ -158,7 +162,7 @@ impl<C: Core> Listener<C> {
     /// Serves `routes`, with `Trust`, health, reflection and the pages, until the node is stopped. `services` names
     /// them, and `background` runs beside them.
     pub async fn serve(self, routes: Routes, services: &[&str], background: impl Future<Output = ()>) -> Result<()> {
-        let Self { node, open_core, home, sharing, socket, tls, identity_folder, _folder } = self;
+        let Self { node, open_core, home, sharing, socket, tls, identity_folder, is_folder_new, _folder } = self;
         let services = &[services, &[caseledger_proto::node::trust_server::SERVICE_NAME]].concat();
         let (health, health_service) = tonic_health::server::health_reporter();
         report_health(&health, services, true).await;
@@ -197,7 +201,7 @@ impl<C: Core> Listener<C> {
         // It holds what the flags have asked for, which a node that lost it would never do again.
         node.settle(first_batch).await?;
         let actor = node.step(|core, _| core.base().actor().clone());
-        tracing::info!(address = %socket.local_addr()?, %actor, "the {} is listening", C::SERVICE);
+        tracing::info!(address = %socket.local_addr()?, %actor, new_data_folder = is_folder_new, "the {} is listening", C::SERVICE);
         let serving = async {
             let has_spoken = async |socket: TcpStream| socket.readable().await.map(|()| socket);
             match tls {

@@ -4,7 +4,7 @@ use std::{
     io::IsTerminal,
     process::ExitCode,
     sync::LazyLock,
-    time::{Duration, Instant, SystemTime},
+    time::{Instant, SystemTime},
 };
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -30,27 +30,6 @@ pub fn random<const N: usize>() -> [u8; N] {
 
 pub fn random_uuid() -> Uuid {
     uuid::Builder::from_random_bytes(random()).into_uuid()
-}
-
-/// Reads a length of time such as `90s`, `12h` or `90d`, of at least a second.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let span = text.trim().parse::<jiff::Span>().ok();
-    let duration =
-        span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok());
-    duration
-        .filter(|duration| *duration >= Duration::from_secs(1))
-        .ok_or_else(|| "give a length of time such as 90s, 12h or 90d".into())
-}
-
-/// How long it is until `end`, in words.
-pub fn time_left(now: Time, end: Time) -> String {
-    match now.until(end).as_secs() {
-        0 => "over".into(),
-        seconds @ ..120 => format!("{seconds} seconds left"),
-        seconds @ ..7200 => format!("{} minutes left", seconds / 60),
-        seconds @ ..172_800 => format!("{} hours left", seconds / 3600),
-        seconds => format!("{} days left", (seconds + 43_200) / 86_400),
-    }
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]

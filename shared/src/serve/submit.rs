@@ -82,43 +82,43 @@ pub(super) fn many<W: Writes>(
     mut requests: Streaming<pb::Packed>,
 ) -> Stream<pb::SubmitStreamResponse> {
     let batches = async_stream::try_stream! {
-           let (mut batch, mut bytes, mut time) = (Vec::new(), 0, Time::default());
-           let mut acts = pb::Packed::default().items();
-           let ended = loop {
-               let is_ready = bytes < BATCH_BYTES && match acts.next() {
-                   Some(Ok(request)) => {
-                       time = if batch.is_empty() { now().wall } else { time };
-                       let act = parse(request, &caller.actor, time);
-                       bytes += act.bytes();
-                       batch.push(act);
-                       continue;
-                   }
-                   Some(Err(status)) => break Err(status),
-                   None => {
-    // An idle stream does not hold on to its last message.
-                       acts = pb::Packed::default().items();
-                       true
-                   }
-               };
-               // A batch takes in what has already arrived, and waits for nothing.
-               let next = match batch.is_empty() {
-                   true => Some(requests.next().await),
-                   false => is_ready.then(|| requests.next().now_or_never()).flatten(),
-               };
-               match next {
-                   Some(Some(Ok(request))) => acts = request.items(),
-                   Some(end) => break end.transpose().map(drop),
-                   None => {
-                       bytes = 0;
-                       yield writes.submit(&caller, std::mem::take(&mut batch)).await?;
-                   }
-               }
-           };
-           if !batch.is_empty() {
-               yield writes.submit(&caller, batch).await?;
-           }
-           ended.map_err(explain_undecoded)?;
-       };
+        let (mut batch, mut bytes, mut time) = (Vec::new(), 0, Time::default());
+        let mut acts = pb::Packed::default().items();
+        let ended = loop {
+            let is_ready = bytes < BATCH_BYTES && match acts.next() {
+                Some(Ok(request)) => {
+                    time = if batch.is_empty() { now().wall } else { time };
+                    let act = parse(request, &caller.actor, time);
+                    bytes += act.bytes();
+                    batch.push(act);
+                    continue;
+                }
+                Some(Err(status)) => break Err(status),
+                None => {
+                    // An idle stream does not hold on to its last message.
+                    acts = pb::Packed::default().items();
+                    true
+                }
+            };
+            // A batch takes in what has already arrived, and waits for nothing.
+            let next = match batch.is_empty() {
+                true => Some(requests.next().await),
+                false => is_ready.then(|| requests.next().now_or_never()).flatten(),
+            };
+            match next {
+                Some(Some(Ok(request))) => acts = request.items(),
+                Some(end) => break end.transpose().map(drop),
+                None => {
+                    bytes = 0;
+                    yield writes.submit(&caller, std::mem::take(&mut batch)).await?;
+                }
+            }
+        };
+        if !batch.is_empty() {
+            yield writes.submit(&caller, batch).await?;
+        }
+        ended.map_err(explain_undecoded)?;
+    };
     // A failure takes its place in line, so that the acts before it still get their results.
     let answers = batches.map(async |receipts: Result<Receipts, Status>| {
         Ok(pb::SubmitStreamResponse { results: results_to_wire(receipts?.await?) })

@@ -8,7 +8,7 @@ use quick_cache::unsync::Cache;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Node, Stream, caller, duplex,
+    Answer, Node, Stream, caller, duplex,
     gossip::{converse, validation_to_wire},
     page_of,
     process::now,
@@ -54,8 +54,6 @@ impl<C: Core> TrustService<C> {
 /// An address, and the actor if the call has a token.
 type Submitter = (Option<IpAddr>, Option<crate::chain::ActorId>);
 
-type Answer<T> = Result<Response<T>, Status>;
-
 #[tonic::async_trait]
 impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
     type GossipStream = Stream<pb::GossipBatch>;
@@ -79,9 +77,7 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
         ))?;
         let manifest = UncheckedManifest::parse(&request.get_ref().manifest_json)?.verify()?;
         let newer = self.node.commit(|core, now| {
-            // A refusal would tell anyone which keys this node knows.
-            _ = core.base().admit(&manifest);
-            core.follow_up_keys(now)?;
+            core.accept_published(&manifest, now)?;
             // Whom a replica knows shows who shares its cases.
             Ok(core.base().correction_of(&manifest).filter(|_| C::SERVICE == Service::Manager))
         });

@@ -102,10 +102,11 @@ pub async fn copy_log(log: &mut dyn SharedLog, store: &mut Store) -> Result<bool
         block_in_place(|| {
             batches.iter().try_for_each(|batch| store.absorb(batch).map(drop))?;
             store.take_moved();
-            anyhow::Ok(store.checkpoint()?)
+            store.checkpoint();
+            anyhow::Ok(())
         })?;
         if std::mem::replace(&mut reported, store.end().segment()) != reported {
-            tracing::info!("copying the log from the database: {} MiB so far", u64::from(reported) * 256);
+            tracing::info!("copying the log from the database: now at {}", store.end());
         }
         if !is_more {
             return Ok(true);

@@ -156,7 +156,11 @@ impl Cache {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(row: &[u8]) -> io::Result<T> {
-    postcard::from_bytes(row).map_err(|_| io::Error::other("the index is damaged; stop the node and delete index/"))
+    postcard::from_bytes(row).map_err(|_| damaged_index())
+}
+
+pub(super) fn damaged_index() -> io::Error {
+    io::Error::other("the index is damaged; stop the node and delete index/")
 }
 
 impl Store {
@@ -191,6 +195,8 @@ impl Store {
                 let Some(head) = self.index.get(&key::head(id))? else { return Ok(None) };
                 let case = Case::new(decode(&self.index.get(&key::state(id))?.unwrap_or_default())?, decode(&head)?);
                 cache.added_bytes += case.estimated_bytes();
+                // Damage that a read has found is in no record, and so in no listing.
+                self.to_mend.extend((!case.missing.is_empty()).then_some(id));
                 place.insert(Box::new(case))
             }
         };

@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::{Index, Mark, Store, index::key, log::Seal};
 use crate::chain::CaseId;
@@ -70,6 +71,11 @@ fn retry_row(case: CaseId, index: i32) -> [u8; 20] {
     row
 }
 
+pub(super) fn read_retry_row(row: &[u8]) -> Option<(CaseId, i32)> {
+    let (case, index) = row.split_first_chunk()?;
+    Some((CaseId(Uuid::from_bytes(*case)), i32::from_le_bytes(index.try_into().ok()?)))
+}
+
 impl Store {
     /// Call it straight after [`Store::take_batch`]. With `eagerly`, any difference from the index is enough.
     pub fn begin_checkpoint(&mut self, eagerly: bool) -> Option<Checkpoint> {
@@ -89,12 +95,11 @@ impl Store {
     }
 
     /// Both steps at once, if a checkpoint is due, for a store that nobody else is using yet.
-    pub fn checkpoint(&mut self) -> io::Result<()> {
+    pub fn checkpoint(&mut self) {
         if let Some(checkpoint) = self.begin_checkpoint(false) {
-            self.disk().sync(self.end().segment())?;
-            self.end_checkpoint(checkpoint.write());
+            let covered = self.disk().sync(self.end().segment()).ok().and_then(|()| checkpoint.write());
+            self.end_checkpoint(covered);
         }
-        Ok(())
     }
 
     /// Reports how far the index now covers the log, or that the checkpoint failed.

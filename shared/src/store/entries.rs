@@ -1,12 +1,11 @@
 //! Appending entries, finding them and reading them back.
 
-use std::{io, sync::Arc};
-
-use uuid::Uuid;
+use std::sync::Arc;
 
 use super::{
     Disk, Mark, RetryKey, Store,
-    cases::decode,
+    cases::{damaged_index, decode},
+    checkpoint::read_retry_row,
     index::key,
     log::{Location, split_record},
     record::{Record, StoredEntry},
@@ -144,8 +143,7 @@ impl Store {
             Some((_, case, index)) => (*case, *index),
             None => {
                 let Some(row) = self.index.get(&key::retry(retry))? else { return Ok(None) };
-                let (case, index): ([u8; 16], [u8; 4]) = decode(&row)?;
-                (CaseId(Uuid::from_bytes(case)), i32::from_le_bytes(index))
+                read_retry_row(&row).ok_or_else(damaged_index)?
             }
         };
         // An entry that came back from a peer and did not fit has left its key behind.
@@ -222,7 +220,7 @@ impl Store {
                         let first = key.last_chunk().map_or(0, |first| i32::from_be_bytes(*first));
                         run = decode(&row)?;
                         let rest = run.get((next - first) as usize..).filter(|rest| !rest.is_empty());
-                        &mut rest.ok_or_else(|| io::Error::other("the index lacks an entry; delete index/"))?.iter()
+                        &mut rest.ok_or_else(damaged_index)?.iter()
                     }
                 };
             for location in locations.take(wanted - plan.locations.len()) {

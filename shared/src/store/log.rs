@@ -64,7 +64,7 @@ impl Seal {
         self.word(1) as usize
     }
 
-    pub fn digest(&self) -> u32 {
+    fn digest(&self) -> u32 {
         self.word(2)
     }
 
@@ -82,6 +82,10 @@ impl Seal {
         }
         (at == self.end() && body.is_empty() && digest.finalize() == self.digest()).then_some(records)
     }
+}
+
+pub(super) fn segment_header() -> Vec<u8> {
+    [&SEGMENT_MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat()
 }
 
 /// Splits off the first record of `bytes`, if it is whole, and returns its checksum and its body.
@@ -194,8 +198,7 @@ impl Log {
     fn begin_batch(&mut self) {
         self.pending_at = self.next_start();
         if self.pending_at.offset() == 0 {
-            self.pending.extend(SEGMENT_MAGIC);
-            self.pending.extend(FORMAT_VERSION.to_le_bytes());
+            self.pending.extend(segment_header());
         }
         self.pending.extend([0; BATCH_HEADER_BYTES]);
     }

@@ -51,7 +51,12 @@ impl Store {
     }
 
     /// Opens the store as it was at `durable`, and neither reads nor changes what lies after that.
-    pub fn open_up_to(disk: Arc<dyn Disk>, index: Arc<dyn Index>, tuning: Tuning, durable: Mark) -> Result<Self> {
+    pub(super) fn open_up_to(
+        disk: Arc<dyn Disk>,
+        index: Arc<dyn Index>,
+        tuning: Tuning,
+        durable: Mark,
+    ) -> Result<Self> {
         let mut log = Log::new(disk.clone(), tuning.segment_bytes);
         if let Some(seal) = covered_by(&*index)? {
             log.resume_after(seal);
@@ -77,14 +82,14 @@ impl Store {
         let mut scan = Scan::new(&*disk, store.end())?;
         let (is_rebuild, total) = (store.log.seal.is_none(), scan.remaining_bytes());
         let mut reported = total + PROGRESS_STEP_BYTES * u64::from(is_rebuild);
-        while store.end() < durable {
+        while scan.at() < durable {
             match scan.next(tuning.segment_bytes)? {
                 Found::Batch(seal) => {
                     store.log.resume_after(seal);
                     store.replay_all(&scan)?;
                     // Until damage has been recorded, every start must come across it.
                     if store.findings.damage.is_empty() {
-                        store.checkpoint()?;
+                        store.checkpoint();
                     }
                     if reported - scan.remaining_bytes() >= PROGRESS_STEP_BYTES {
                         reported = scan.remaining_bytes();

@@ -63,6 +63,10 @@ impl<'a> Scan<'a> {
         })
     }
 
+    pub fn at(&self) -> Mark {
+        self.at
+    }
+
     /// The bytes still to be read.
     pub fn remaining_bytes(&self) -> u64 {
         let later = self.ends.iter().filter(|end| **end > self.at);

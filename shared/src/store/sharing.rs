@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::{
     Batch, Seal, Store,
     facts::to_json,
-    log::{Log, RECORD_HEADER_BYTES},
+    log::{Log, RECORD_HEADER_BYTES, segment_header},
     record::Record,
     scan::{Found, Scan},
 };
@@ -35,7 +35,8 @@ impl Store {
             self.pending_bytes() == 0 && start == self.log.next_start(),
             "the batch at {start} does not follow this node's log"
         );
-        let body = batch.bytes().get((seal.at.0 - start.0) as usize..).and_then(|rest| rest.strip_prefix(&seal.header));
+        let segment_header = if start.offset() == 0 { segment_header() } else { Vec::new() };
+        let body = batch.bytes().strip_prefix(&segment_header[..]).and_then(|rest| rest.strip_prefix(&seal.header));
         let records =
             body.and_then(|body| seal.locate(body)).with_context(|| format!("the shared log is damaged at {start}"))?;
         self.log.disk.write(start, batch.bytes())?;

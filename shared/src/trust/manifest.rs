@@ -17,7 +17,7 @@ use crate::{
     require,
 };
 
-pub const MANIFEST_BYTES_MAX: usize = 4096;
+const MANIFEST_BYTES_MAX: usize = 4096;
 const DOMAIN: &str = "caseledger/manifest/v1\n";
 /// No later manifest can supersede a revocation.
 const REVOKED_SEQUENCE: u32 = u32::MAX;
@@ -148,6 +148,11 @@ impl Manifest {
 
     pub fn is_revocation(&self) -> bool {
         self.signing_key.is_none()
+    }
+
+    /// Its signing key, unless it is a revocation.
+    pub fn live_key(&self) -> Result<PublicKey> {
+        self.signing_key.ok_or_else(|| refusal!(KeySuperseded, "the master key of {} is revoked", self.actor))
     }
 
     pub fn policy(&self) -> Policy {

@@ -5,18 +5,6 @@ use foldhash::{HashMap, HashSet};
 use super::{Manifest, PublicKey};
 use crate::{chain::ActorId, refusal::Result, require};
 
-/// What became of a manifest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Admission {
-    /// It is now the retained one, and must be saved.
-    Newer,
-    Same,
-    Stale,
-    /// Its master is a stranger, and strangers must not be able to fill a wallet.
-    Unlisted,
-}
-
 /// - A master's retained sequence never falls, so a revocation is kept for ever.
 /// - No key belongs to two masters, and no master to two actors.
 #[derive(Default)]
@@ -32,22 +20,23 @@ pub struct Wallet {
 impl Wallet {
     /// Lists the manifest's master as the actor's, unless the actor has another that is not revoked, and retains
     /// the manifest if it is newer.
-    pub fn list(&mut self, manifest: &Manifest) -> Result<Admission> {
-        let admission = self.retain(manifest)?;
+    pub fn list(&mut self, manifest: &Manifest) -> Result<bool> {
+        let is_newer = self.retain(manifest)?;
         self.listed.insert(manifest.master_key);
         if self.of_actor(&manifest.actor).is_none_or(Manifest::is_revocation) {
             self.masters.insert(manifest.actor.clone(), manifest.master_key);
         }
-        Ok(admission)
+        Ok(is_newer)
     }
 
-    /// Takes a manifest from a peer.
-    pub fn admit(&mut self, manifest: &Manifest) -> Result<Admission> {
-        if self.is_listed(&manifest.master_key) { self.retain(manifest) } else { Ok(Admission::Unlisted) }
+    /// Takes a manifest from a peer. Strangers must not be able to fill a wallet, so its master must be listed.
+    pub fn admit(&mut self, manifest: &Manifest) -> Result<bool> {
+        if self.is_listed(&manifest.master_key) { self.retain(manifest) } else { Ok(false) }
     }
 
-    /// Retains the manifest if it is newer, whether or not its master is listed.
-    pub fn retain(&mut self, manifest: &Manifest) -> Result<Admission> {
+    /// Retains the manifest if it is newer, whether or not its master is listed. Returns whether it was, and so must
+    /// be saved.
+    pub fn retain(&mut self, manifest: &Manifest) -> Result<bool> {
         let (actor, master) = (&manifest.actor, manifest.master_key);
         if let Some(held) = self.retained.get(&master) {
             require!(
@@ -56,7 +45,7 @@ impl Wallet {
                 "the master key of {actor} is another actor's; make a new identity"
             );
             if manifest.sequence <= held.sequence {
-                return Ok(if manifest.sequence == held.sequence { Admission::Same } else { Admission::Stale });
+                return Ok(false);
             }
         }
         let is_taken =
@@ -68,7 +57,7 @@ impl Wallet {
         );
         self.signing_keys.extend(manifest.signing_key.map(|key| (key, master)));
         self.retained.insert(master, manifest.clone());
-        Ok(Admission::Newer)
+        Ok(true)
     }
 
     pub fn retained(&self) -> impl Iterator<Item = &Manifest> {

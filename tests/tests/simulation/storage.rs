@@ -127,3 +127,15 @@ fn a_damaged_last_batch_above_the_mark_is_set_aside() {
         assert_eq!((findings.damage.len(), count, disk.kept_aside.len()), (0, log.entries.len() - 1, 1));
     }
 }
+
+#[test]
+fn a_store_that_is_opened_again_after_a_failed_write_goes_past_earlier_damage() {
+    let log = write_log();
+    let disk = Arc::new(FakeDisk(log.disk.clone().into()));
+    disk.0.lock().segments.get_mut(&0).unwrap().0[log.end(0) / 4] ^= 1;
+    let store = Store::open(disk, Arc::new(FakeIndex::default()), TUNING).unwrap();
+    // The last batch stands for one whose sync has failed.
+    let mut again = store.reopen(log.last_batch).unwrap();
+    assert_eq!((again.written_end(), again.end()), (log.last_batch, log.last_batch));
+    assert_eq!(again.case(CASE).unwrap().unwrap().tail, log.entries[58].position());
+}

@@ -96,10 +96,14 @@ async fn what_is_ambiguous_or_drastic_is_refused_with_the_cause_and_a_useful_exi
     assert!(several.contains(&case) && several.contains(&twin), "{several}");
     succeed(&mut vendor.cli(&cluster.manager, &["embargo", "propose", &case[9..22], "90d"]));
     succeed(&mut vendor.cli(&cluster.manager, &["embargo", "activate", &case]));
+    succeed(&mut vendor.cli(&cluster.manager, &["embargo", "propose", &case, "1h"]));
     let refusals = [
         (&["embargo", "propose", &case, "01/06/2099"][..], 2, "day and month"),
         (&["embargo", "propose", &case, "2099-06-01T12:00"], 2, "no time zone"),
         (&["embargo", "end", &case], 1, "--yes"),
+        (&["embargo", "activate", &case], 1, "Shorten"),
+        (&["note", "", "unset variable"], 1, "empty"),
+        (&["note", &case[9..12], "stray word"], 3, "4 or more"),
         (&["case", "remove", &case, "https://manager.example"], 1, "--yes"),
         (&["case", "show", "no such"], 3, "case list"),
         (&["actor", "list"], 4, "operator"),
@@ -109,9 +113,18 @@ async fn what_is_ambiguous_or_drastic_is_refused_with_the_cause_and_a_useful_exi
         let said = refusal(words);
         assert!(said.0 == code && said.1.contains(cause), "{words:?}: {said:?}");
     }
-    assert_eq!(client.case(&case).await.embargo_state, "ACTIVE");
+    let after = client.case(&case).await;
+    assert_eq!((after.embargo_state.as_str(), after.proposals.len()), ("REVISE", 1));
     cluster.manager.stop().await;
     assert_eq!(fail(&mut vendor.cli(&cluster.manager, &["case", "list"])).0, 5);
+}
+
+#[tokio::test]
+async fn a_revoked_master_key_is_not_enrolled_again() {
+    let (cluster, vendor, _) = Cluster::with_vendor().await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["identity", "publish", &vendor.revoke()]));
+    let (_, said) = fail(&mut cluster.operator.cli(&cluster.manager, &["actor", "add", &vendor.manifest_path()]));
+    assert!(said.contains("is revoked; make a new identity"), "{said}");
 }
 
 #[tokio::test]

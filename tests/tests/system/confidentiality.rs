@@ -402,3 +402,21 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
         assert_eq!(entries, chain.entries, "{:?}", caller.kind);
     }
 }
+
+#[tokio::test]
+async fn one_that_is_cut_off_is_asked_about_an_embargo_and_not_told_of_a_proposer_that_came_later() {
+    let (cluster, vendor, owner) = Cluster::with_vendor().await;
+    let (early, late, case) = (cluster.enrol("early").await, cluster.enrol("late").await, owner.create("who").await);
+    let (cut_off, newcomer) = (cluster.manager.client(&early), cluster.manager.client(&late));
+    join(&owner, &case, &early, &cut_off).await;
+    owner.act(&case, propose("first", days(30))).await;
+    owner.act(&case, on("Add", "first")).await;
+    join(&owner, &case, &late, &newcomer).await;
+    newcomer.act(&case, propose("second", days(60))).await;
+    let shown = format!("{:?}", cut_off.invitations().await);
+    assert!(
+        shown.contains("second-invite") && shown.contains(&vendor.uri()) && !shown.contains(&late.uri()),
+        "{shown}"
+    );
+    assert!(format!("{:?}", owner.invitations().await).contains(&late.uri()));
+}

@@ -80,6 +80,10 @@ async fn a_manager_that_signs_two_histories_is_caught_and_no_signed_entry_is_giv
         );
         assert_refused(client.submit(case, &note("no")).await, Code::FailedPrecondition, "FORKED", "two histories");
         assert!(verdict(&vendor, &replica, case, &[]).contains("FORK confirmed"));
+        let shown = vendor.cli(&replica, &["case", "show", case]).output().unwrap();
+        assert!(String::from_utf8_lossy(&shown.stderr).contains("this case is FORKED"));
+        let (mut unread, (_, closed)) = (command(program("caseledger")), std::io::pipe().unwrap());
+        assert_eq!(fail(unread.arg("verify").arg(replica.data.with_extension("jsonl")).stdout(closed)).0, 1);
 
         // Evidence with an entry taken out proves nothing, unless the export's own chain shows the same.
         if length != 3 {

@@ -55,7 +55,7 @@ impl Aftermath {
         client.fill(&case, 1000, "after the removal").await;
         let old_tokens = [&rotated, &revoked].map(|org| org.token(&manager.actor));
         rotated.run(&["rotate"]);
-        succeed(&mut rotated.cli(manager, &["note", &case, "under a new key"]));
+        succeed(&mut rotated.cli(manager, &["identity", "publish", &rotated.manifest_path()]));
         let manifest_json = fs::read_to_string(revoked.revoke()).unwrap();
         client.trust().submit_manifest(pb::SubmitManifestRequest { manifest_json }).await.unwrap();
         let chains = [Chain::of(&client, &case).await, Chain::with_notes(&client, 3).await];

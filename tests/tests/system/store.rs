@@ -12,7 +12,7 @@ use caseledger_shared::{
     chain::{CaseId, Entry, Now, Position},
     core::{Base, Core, Setup},
     serve::{SharedLog, copy_log, dial::DialArgs},
-    store::{Batch, Files, FjallIndex, Mended, RetryKey, Store, Tuning},
+    store::{Batch, Files, FjallIndex, Mark, Mended, RetryKey, Store, Tuning},
     trust::{Identity, Manifest, Policy, SecretKey},
 };
 use caseledger_tests::*;
@@ -74,7 +74,7 @@ impl Backing {
         batch.commit(&**store.disk()).unwrap();
         store.disk().set_high_water(batch.end()).unwrap();
         store.batch_written(batch.clone());
-        store.checkpoint().unwrap();
+        store.checkpoint();
         Some(batch)
     }
 
@@ -265,4 +265,24 @@ async fn an_acknowledged_batch_that_is_cut_flipped_or_zeroed_is_named_and_never_
     backing.overwrite(&batch, whole);
     backing.drop_caches();
     assert_eq!(backing.try_open().await.unwrap().entry(case(1), 1).unwrap(), entry);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn damage_that_a_read_has_found_is_still_to_be_mended_after_a_restart() {
+    let mut backing = Backing::new();
+    let mut writer = backing.open().await;
+    writer.create(case(1));
+    let entry = writer.add(case(1), 1, "Note", 100);
+    let batch = backing.commit(writer.store()).await.unwrap();
+    writer.store().disk().write(Mark(batch.end().0 - 50), b"rot").unwrap();
+    writer.store().entry(case(1), 1).unwrap_err();
+    let checkpoint = writer.store().begin_checkpoint(true).unwrap();
+    assert_eq!(checkpoint.write(), Some(batch.end()));
+    drop(writer);
+
+    let mut store = backing.try_open().await.unwrap();
+    store.entry(case(1), 1).unwrap_err();
+    assert_eq!(Vec::from_iter(store.cases_to_mend()), [case(1)]);
+    store.mend(&entry, None).unwrap();
+    assert_eq!(store.entry(case(1), 1).unwrap(), entry);
 }

@@ -8,7 +8,7 @@ use crate::{
     chain::{ActorId, Time},
     core::Health,
     refusal::plain,
-    serve::process::time_left,
+    serve::words::{fix_and_deployment, publicity, standing, time_left},
 };
 
 fn frame(title: &str, viewer: Option<&ActorId>, next_index: Option<i32>, body: Markup) -> Markup {
@@ -89,19 +89,14 @@ fn text(text: &str) -> Markup {
 }
 
 fn participant(each: &pb::Participant) -> Markup {
+    let is_cut_off = each.revoked || !each.active && each.membership == "JOINED";
     html! {
         tr {
             td { (each.actor) @if each.vouched_for_by_operator { " " span.tag.warn { "new key, on the operator's word" } } }
             td { (each.roles.join(", ")) }
-            td {
-                @if each.revoked { span.tag.warn { "revoked" } }
-                @else if each.active { span.tag.good { "active" } }
-                @else if each.membership == "JOINED" { span.tag.warn { "has not agreed" } }
-                @else { span.tag { (each.membership.to_lowercase()) } }
-            }
+            td { span.tag.good[each.active && !each.revoked].warn[is_cut_off] { (standing(each)) } }
             td { (each.rm_state) }
-            td { (match each.vf_state.as_str() { "vf" => "unaware", "Vf" => "aware", "VF" => "ready", _ => "" }) }
-            td { (match each.d_state.as_str() { "d" => "no", "D" => "yes", _ => "" }) }
+            @for state in fix_and_deployment(each) { td { (state) } }
             td { (each.consents.iter().map(|consent| consent.state.to_lowercase()).collect::<Vec<_>>().join(", ")) }
         }
     }
@@ -132,10 +127,6 @@ fn entry(case: &pb::Case, (number, time, summary): &(i32, Time, Summary)) -> Mar
 pub fn case(viewer: &ActorId, case: &pb::Case, entries: &[(i32, Time, Summary)], now: Time) -> Markup {
     let tail = index(&case.ledger_position);
     let is_newest = entries.last().is_some_and(|(last, ..)| *last == tail);
-    let known = [('P', "public"), ('X', "exploit public"), ('A', "attacks seen")]
-        .into_iter()
-        .filter(|(letter, _)| case.pxa_state.contains(*letter));
-    let known = known.map(|(_, words)| words).collect::<Vec<_>>().join(", ");
     let body = html! {
         div.cards {
             @if let Some(in_force) = &case.embargo { (embargo("Embargo", in_force, now)) }
@@ -143,7 +134,7 @@ pub fn case(viewer: &ActorId, case: &pb::Case, entries: &[(i32, Time, Summary)],
             @for proposal in &case.proposals { (embargo(&format!("Proposed by {}", proposal.proposer), proposal, now)) }
             section.card {
                 span.soft { "Case" }
-                strong { @if case.closed { "closed" } @else { "open" } ", " @if known.is_empty() { "not public" } @else { (known) } }
+                strong { @if case.closed { "closed" } @else { "open" } ", " (publicity(case)) }
                 span { "owned by " (case.owner) }
             }
         }
