@@ -12,7 +12,7 @@ use caseledger_shared::{
 };
 
 static CASE: LazyLock<(CaseState, Entry)> = LazyLock::new(|| {
-    let mut lines = include_str!("../../tests/formats/v1/export.jsonl").lines().map(|line| Line::parse(line).unwrap());
+    let mut lines = include_str!("export.jsonl").lines().map(|line| Line::parse(line).unwrap());
     let Some(Line::Seed(seed)) = lines.next() else { unreachable!() };
     let (mut state, mut last) = (CaseState::new(seed), None);
     while let Some(Line::Entry(entry)) = lines.next() {

@@ -3,7 +3,6 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../tests/tests/simulation/disk.rs"]
 mod disk;
 
 use std::sync::Arc;

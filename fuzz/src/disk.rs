@@ -1,0 +1,1 @@
+../../tests/tests/simulation/disk.rs
