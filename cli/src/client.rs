@@ -205,9 +205,11 @@ impl Client {
                 cases.iter().map(|case| format!("\n  {}  {}", case_id(case), plain(&case.name))).collect();
             bail!("{} matches several cases; name one by its id:{lines}", quote(name));
         }
-        Ok(cases.pop().ok_or_else(|| {
+        let case = cases.pop().ok_or_else(|| {
             refusal!(CaseNotFound, "no case here has the name {}, or an id that starts so in {ID_START_MIN} or more characters; see `caseledger case list`", quote(name))
-        })?)
+        })?;
+        self.warn_of_trouble(case_id(&case)).await;
+        Ok(case)
     }
 
     /// A replica goes on showing its copy of a case that it no longer trusts or follows. A manager has no such call.
@@ -224,6 +226,7 @@ impl Client {
 
     /// Like [`Client::case`], for a case that the caller may not be able to see yet.
     pub async fn target(&self, case_id: &str) -> Result<Target> {
+        self.warn_of_trouble(case_id).await;
         match self.ledger().get_case(pb::GetCaseRequest { case_id: case_id.into(), min_position: None }).await {
             Err(status) if status.code() == Code::NotFound => Ok(Target { id: case_id.into(), seen: None }),
             case => Ok(Target::try_from(&case?.into_inner().case.unwrap_or_default())?),
@@ -280,7 +283,6 @@ impl CaseArgs {
         let client = Client::connect(&self.server).await?;
         let case = client.case(&self.case).await?;
         let target = Target::try_from(&case)?;
-        client.warn_of_trouble(&target.id).await;
         Ok((client, case, target))
     }
 }

@@ -10,7 +10,8 @@ use caseledger_shared::{
 
 use super::{Manager, admission::seal};
 
-/// After a start, an expiry waits this long for the case's nodes. One of them may hold an extension that this log lacks.
+/// After a start, an entry that no act calls for waits this long for the case's nodes. One of them may hold entries that
+/// this log lacks, such as an embargo's extension.
 pub(super) const REPORTS_WAIT: Duration = Duration::from_secs(30);
 
 impl Manager {
@@ -60,6 +61,10 @@ impl Manager {
         }
     }
 
+    pub(super) fn may_write_unasked(&mut self, id: CaseId, now: Now) -> Result<bool> {
+        Ok(!self.is_paused(id)? && (now.uptime >= self.started + REPORTS_WAIT || self.all_nodes_have_reported(id)?))
+    }
+
     pub(super) fn end_due_embargoes(&mut self, now: Now) -> Result<()> {
         let due: Vec<_> = self.expiries.iter().take_while(|(end, _)| *end <= now.wall).copied().collect();
         for expiry in due {
@@ -76,7 +81,7 @@ impl Manager {
         let due =
             state.filter(|state| state.expiry().is_some_and(|end| end <= now.wall)).and_then(|state| state.embargo());
         let Some(duty) = due.map(|embargo| Duty::EndEmbargo(embargo.id.clone())) else { return Ok(true) };
-        if self.is_paused(id)? || now.uptime < self.started + REPORTS_WAIT && !self.all_nodes_have_reported(id)? {
+        if !self.may_write_unasked(id, now)? {
             return Ok(false);
         }
         self.write_duty(id, &duty, now)?;

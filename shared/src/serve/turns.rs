@@ -102,8 +102,7 @@ pub async fn copy_log(log: &mut dyn SharedLog, store: &mut Store) -> Result<bool
         block_in_place(|| {
             batches.iter().try_for_each(|batch| store.absorb(batch).map(drop))?;
             store.take_moved();
-            store.checkpoint();
-            anyhow::Ok(())
+            anyhow::Ok(store.checkpoint()?)
         })?;
         if std::mem::replace(&mut reported, store.end().segment()) != reported {
             tracing::info!("copying the log from the database: now at {}", store.end());

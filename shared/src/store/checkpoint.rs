@@ -95,11 +95,11 @@ impl Store {
     }
 
     /// Both steps at once, if a checkpoint is due, for a store that nobody else is using yet.
-    pub fn checkpoint(&mut self) {
-        if let Some(checkpoint) = self.begin_checkpoint(false) {
-            let covered = self.disk().sync(self.end().segment()).ok().and_then(|()| checkpoint.write());
-            self.end_checkpoint(covered);
-        }
+    pub fn checkpoint(&mut self) -> io::Result<()> {
+        let Some(checkpoint) = self.begin_checkpoint(false) else { return Ok(()) };
+        let synced = self.disk().sync(self.end().segment());
+        self.end_checkpoint(synced.as_ref().ok().and_then(|()| checkpoint.write()));
+        synced
     }
 
     /// Reports how far the index now covers the log, or that the checkpoint failed.

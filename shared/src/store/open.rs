@@ -89,7 +89,8 @@ impl Store {
                     store.replay_all(&scan)?;
                     // Until damage has been recorded, every start must come across it.
                     if store.findings.damage.is_empty() {
-                        store.checkpoint();
+                        // What is replayed is durable already, and a disk that has begun to fail must still be read.
+                        _ = store.checkpoint();
                     }
                     if reported - scan.remaining_bytes() >= PROGRESS_STEP_BYTES {
                         reported = scan.remaining_bytes();

@@ -74,7 +74,7 @@ impl Backing {
         batch.commit(&**store.disk()).unwrap();
         store.disk().set_high_water(batch.end()).unwrap();
         store.batch_written(batch.clone());
-        store.checkpoint();
+        store.checkpoint().unwrap();
         Some(batch)
     }
 
