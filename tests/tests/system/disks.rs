@@ -50,12 +50,15 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     let flags = format!("strace -D -f -o /dev/null -P {} -e inject={call}:error=EIO:when={nth}{stuck}", log.display());
     cluster.manager.argv.splice(0..0, flags.split(' ').map(String::from));
     cluster.manager.start().await;
-    let (mut receipts, mut has_failed) = (Vec::new(), false);
-    while receipts.len() < 8 || !has_failed {
+    let (mut receipts, mut has_failed, mut is_answered) = (Vec::new(), false, true);
+    // An act that has failed may have been saved all the same, so the last one is retried too.
+    while receipts.len() < 8 || !has_failed || !is_answered {
         assert!(receipts.len() < 200, "{call} {nth} was never made");
         let mut act = numbered(receipts.len());
         act["ledgerPosition"] = json!(stamp);
-        match cluster.manager.client(&vendor).submit(&case, &act).await {
+        let answer = cluster.manager.client(&vendor).submit(&case, &act).await;
+        is_answered = answer.is_ok();
+        match answer {
             Ok(receipt) => receipts.push(position(&receipt.ledger_position)),
             Err(status) => assert_eq!(status.code(), Code::Unavailable, "{status}"),
         }
