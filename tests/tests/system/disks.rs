@@ -47,12 +47,15 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     cluster.manager.stop().await;
     let (plain, log) = (cluster.manager.argv.clone(), cluster.manager.first_segment());
     let stuck = if is_saved { " -e inject=ftruncate:error=EIO" } else { "" };
-    let flags = format!("strace -D -f -o /dev/null -P {} -e inject={call}:error=EIO:when={nth}{stuck}", log.display());
+    let trace = cluster.root.path().join("trace").display().to_string();
+    let flags = format!("strace -D -f -o {trace} -P {} -e inject={call}:error=EIO:when={nth}{stuck}", log.display());
+    // A failed write of the zeros ahead does no harm, and is not logged.
+    let is_injected = || fs::read_to_string(&trace).unwrap().contains("(INJECTED)");
     cluster.manager.argv.splice(0..0, flags.split(' ').map(String::from));
     cluster.manager.start().await;
     let (mut receipts, mut has_failed, mut is_answered) = (Vec::new(), false, true);
     // An act that has failed may have been saved all the same, so the last one is retried too.
-    while receipts.len() < 8 || !has_failed || !is_answered {
+    while receipts.len() < 8 || !is_injected() || !is_answered {
         assert!(receipts.len() < 200, "{call} {nth} was never made");
         let mut act = numbered(receipts.len());
         act["ledgerPosition"] = json!(stamp);
@@ -72,6 +75,9 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
                 cluster.manager.start().await;
             }
         }
+    }
+    if call == "fdatasync" {
+        cluster.manager.logs("ERROR", "cannot write the log").await;
     }
     cluster.manager.kill();
     cluster.manager.argv = plain;
