@@ -93,7 +93,12 @@ impl Five {
         }
         self.replicas[0].start().await;
         eventually("the node gossips again", async || self.old.gossip_down.is_open()).await;
-        self.node().reaches(&self.case, self.cluster.admin().tail(&self.case).await).await;
+        // What the node brings may move the manager's tail.
+        eventually("the node has caught up", async || {
+            let tail = self.cluster.admin().tail(&self.case).await;
+            self.node().try_case(&self.case).await.is_ok_and(|case| position(&case.ledger_position) == tail)
+        })
+        .await;
     }
 
     fn dump(&self) {
