@@ -13,7 +13,7 @@ const INDEX_VERSION: u32 = 2;
 /// Bounds the time to open when records are large.
 const TRAILING_BYTES_MAX: usize = 512 << 20;
 /// What a case's first change counts for, in records: it pins the case in memory until the next checkpoint.
-pub(super) const CASE_RECORDS: usize = 16;
+pub(super) const CASE_RECORDS: usize = 12;
 /// Likewise for a fact.
 pub(super) const FACT_RECORDS: usize = 4;
 

@@ -64,13 +64,13 @@ pub struct FjallIndex {
 }
 
 fn open_rows(database: &Database) -> fjall::Result<Keyspace> {
-    // Below the first levels, filters and block indexes are read in parts through the cache, so that memory does not
-    // grow with entries.
+    // Filters and block indexes stay in memory, at under 2 bytes an entry, so that a look-up reads one block at most.
     database.keyspace("rows", || {
         KeyspaceCreateOptions::default()
             .filter_block_pinning_policy(PinningPolicy::all(true))
-            .filter_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
-            .index_block_partitioning_policy(PartitioningPolicy::new([false, false, false, true]))
+            .index_block_pinning_policy(PinningPolicy::all(true))
+            .filter_block_partitioning_policy(PartitioningPolicy::all(false))
+            .index_block_partitioning_policy(PartitioningPolicy::all(false))
     })
 }
 
