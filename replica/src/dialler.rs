@@ -48,7 +48,7 @@ impl Dialler {
             let (base, uri) = (replica.base(), endpoint.uri());
             let master = base.wallet().of_actor(actor).map(|known| known.master_key);
             ensure!(master == Some(peer.master_key), "{uri} cannot prove the pinned key of {actor}");
-            _ = base.admit(&peer)?;
+            base.admit(&peer)?;
             ensure!(base.correction_of(&peer).is_none(), "{uri} proves a key that has been superseded or revoked");
             Ok(base.identity().clone())
         });
@@ -59,7 +59,7 @@ impl Dialler {
         if let Ok(Ok(answer)) = timeout(DIAL_TIMEOUT, TrustClient::new(channel.clone()).submit_manifest(request)).await
             && let Ok(newer) = Manifest::parse(&answer.get_ref().newer_manifest_json)
         {
-            _ = self.node.commit(|replica, _| replica.base().admit(&newer)).await?;
+            self.node.commit(|replica, _| replica.base().admit(&newer)).await?;
         }
         ensure!(
             self.node.step(|replica, _| replica.base().may_sign()),

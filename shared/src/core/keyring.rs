@@ -87,10 +87,10 @@ impl Base {
         Ok(())
     }
 
-    /// Takes a manifest from a peer. Returns whether it is news.
-    pub fn admit(&mut self, manifest: &Manifest) -> Result<bool> {
+    /// Takes a manifest from a peer.
+    pub fn admit(&mut self, manifest: &Manifest) -> Result<()> {
         let is_newer = self.wallet.admit(manifest)?;
-        self.save(manifest, is_newer).map(|()| is_newer)
+        self.save(manifest, is_newer)
     }
 
     fn save(&mut self, manifest: &Manifest, is_newer: bool) -> Result<()> {

@@ -27,7 +27,7 @@ impl World {
         let owner = self.random.usize(..ORGANISATIONS);
         let revocation = Manifest::revocation(self.organisations[owner].actor().clone(), &key(owner, 0)).unwrap();
         if let Some(manager) = &mut self.manager.core {
-            _ = manager.base().admit(&revocation).unwrap();
+            manager.base().admit(&revocation).unwrap();
             manager.follow_up_keys(self.now).unwrap();
         }
     }

@@ -44,7 +44,6 @@ impl<C: Core, Output> Machine<C, Output> {
                 Setup {
                     identity: self.identity.clone(),
                     node: self.node,
-
                     manager,
                     pins: Vec::new(),
                     revocations: Vec::new(),
