@@ -1,15 +1,9 @@
 # Two managers that share a PostgreSQL database, in place of one with its own log:
-#   docker-compose -f docker-compose.yml -f docker-compose.postgres.yml up -d
+#   docker-compose -p on-postgres -f docker-compose.yml -f docker-compose.postgres.yml up -d
 # Only the managers are on the database's network, and its port is not published, so it has no password.
 
 x-store: &store
   CASELEDGER_STORE: postgres://postgres@postgres/postgres?sslmode=disable
-
-x-needs: &needs
-  keys:
-    condition: service_completed_successfully
-  postgres:
-    condition: service_healthy
 
 services:
   postgres:
@@ -25,12 +19,13 @@ services:
     volumes:
       - postgres-data:/var/lib/postgresql/data
 
+  # It keeps its volume, and so refuses a project whose ledger is in the other store: one identity with two would fork.
   manager:
     environment: *store
     networks: [default, database]
-    volumes:
-      - manager-copy:/data
-    depends_on: *needs
+    depends_on:
+      postgres:
+        condition: service_healthy
 
   second-manager:
     build:
@@ -56,7 +51,9 @@ services:
     volumes:
       - second-manager-copy:/data
       - manager-identity:/identity:ro
-    depends_on: *needs
+    depends_on:
+      manager:
+        condition: service_healthy
 
   replica:
     environment:
@@ -68,5 +65,4 @@ networks:
 
 volumes:
   postgres-data:
-  manager-copy:
   second-manager-copy:

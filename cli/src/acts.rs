@@ -7,7 +7,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use caseledger_shared::chain::Canonical;
 use serde_json::{Value, json};
 
-use crate::{client::CaseArgs, input};
+use crate::{
+    client::{CaseArgs, Retry},
+    input,
+};
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -27,9 +30,17 @@ impl Text {
     }
 }
 
-async fn add(case: CaseArgs, object: Value, done: &str) -> Result<()> {
+#[derive(clap::Args)]
+struct Addition {
+    #[command(flatten)]
+    case: CaseArgs,
+    #[command(flatten)]
+    retry: Retry,
+}
+
+async fn add(Addition { case, retry }: Addition, object: Value, done: &str) -> Result<()> {
     let (mut client, _, target) = case.open().await?;
-    client.act(&target, &json!({"type": "Add", "object": object}), done).await
+    retry.with_id(async |id| client.act(&target, &json!({"type": "Add", "id": id, "object": object}), done).await).await
 }
 
 /// Add a note to a case
@@ -37,7 +48,7 @@ async fn add(case: CaseArgs, object: Value, done: &str) -> Result<()> {
 #[command(after_help = "Example:\n  caseledger note 'Overflow in libexample' 'Reproduced on 2.4.'")]
 pub struct NoteArgs {
     #[command(flatten)]
-    case: CaseArgs,
+    case: Addition,
     #[command(flatten)]
     text: Text,
 }
@@ -53,7 +64,7 @@ pub async fn note(args: NoteArgs) -> Result<()> {
 )]
 pub struct ReportArgs {
     #[command(flatten)]
-    case: CaseArgs,
+    case: Addition,
     #[command(flatten)]
     text: Text,
     /// What the case lists it as [default: its first line]
@@ -67,27 +78,31 @@ pub async fn report(args: ReportArgs) -> Result<()> {
     add(args.case, json!({"type": "VulnerabilityReport", "name": name, "content": content}), "Added the report").await
 }
 
-/// Add a file to a case, such as a CSAF advisory. JSON is recorded as JSON, and any other file byte for byte
+/// Add a file to a case, such as a CSAF advisory, byte for byte
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  caseledger attach 'Overflow in libexample' advisory.json --media-type application/csaf+json"
 )]
 pub struct AttachArgs {
     #[command(flatten)]
-    case: CaseArgs,
+    case: Addition,
     /// The file, or - for standard input
     file: PathBuf,
     /// Its media type [default: application/json for a .json file, otherwise application/octet-stream]
     #[arg(long)]
     media_type: Option<String>,
+    /// Record the JSON in it, which the API then shows. Its layout, and the spelling of its numbers, are lost
+    #[arg(long)]
+    as_json: bool,
 }
 
-pub async fn attach(AttachArgs { case, file, media_type }: AttachArgs) -> Result<()> {
+pub async fn attach(AttachArgs { case, file, media_type, as_json }: AttachArgs) -> Result<()> {
     let is_named_json = file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-    let media_type = media_type
-        .unwrap_or_else(|| if is_named_json { "application/json" } else { "application/octet-stream" }.into());
+    let media_type = media_type.unwrap_or_else(|| {
+        if as_json || is_named_json { "application/json" } else { "application/octet-stream" }.into()
+    });
     let mut document = json!({"type": "Document", "name": file.file_name().unwrap_or_default().to_string_lossy(), "mediaType": media_type});
-    if media_type.ends_with("json") {
+    if as_json {
         let content = Canonical::parse(&input::read_text(&file)?).with_context(|| file.display().to_string())?;
         document["content"] = serde_json::from_str(content.as_str())?;
     } else {

@@ -120,12 +120,7 @@ impl Audit {
         let (index, next) = (entry.index, i64::from(self.tail.index) + 1);
         ensure!(entry.case == self.state.seed.case, "the entry is of another case than the seed");
         ensure!(i64::from(index) == next, "entry {next} should come here, but this is entry {index}");
-        ensure!(
-            entry.predecessor() == self.tail,
-            "entry {index} does not follow the hash of the line before, {}",
-            self.tail.hash
-        );
-        ensure!(entry.received_at >= self.received_at, "entry {index} is older than the one before");
+        entry.check_follows(self.tail, self.received_at)?;
         let stamp = act.stamp.filter(|_| act.may_answer_full_case());
         let stamp_is_held = stamp.map(|stamp| self.holds(stamp)).transpose()?.unwrap_or(false);
         self.state

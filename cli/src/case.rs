@@ -1,20 +1,22 @@
 //! `caseledger case`.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, ensure};
 use caseledger_proto as pb;
 use caseledger_shared::{
     chain::ActorId,
     refusal::plain,
     serve::{
-        process::{now, random_uuid},
+        process::now,
         words::{fix_and_deployment, publicity, standing, time_left},
     },
 };
 use serde_json::json;
 
 use crate::{
-    client::{CaseArgs, Client, ServerArgs, case_id},
-    output::{Confirmation, index, json, say, short_id, short_time, table},
+    client::{CaseArgs, Client, Retry, ServerArgs, case_id},
+    output::{Confirmation, condition, index, json, say, short_id, short_time, table},
 };
 
 /// Create, list, show and close cases, and change who is in them
@@ -32,6 +34,8 @@ pub enum Command {
         /// The owner's role besides owning: reporter, vendor, deployer, coordinator or observer. May be repeated
         #[arg(long, value_delimiter = ',')]
         role: Vec<String>,
+        #[command(flatten)]
+        retry: Retry,
         #[command(flatten)]
         server: ServerArgs,
     },
@@ -86,14 +90,13 @@ pub enum Command {
 
 pub async fn run(command: Command) -> Result<()> {
     match command {
-        Command::Create { name, owner, role, server } => {
-            let (id, owner) =
-                (random_uuid().urn().to_string(), owner.map(|owner| owner.to_string()).unwrap_or_default());
-            let request = pb::CreateCaseRequest { name, id, owner, owner_roles: role };
-            let created = Client::connect(&server)
-                .await?
-                .retrying(async |client| client.ledger().create_case(request.clone()).await)
-                .await?;
+        Command::Create { name, owner, role, retry, server } => {
+            let (mut client, owner) = (Client::connect(&server).await?, owner.as_ref().map(ActorId::to_string));
+            let create = async |id| {
+                let request = pb::CreateCaseRequest { name, id, owner: owner.unwrap_or_default(), owner_roles: role };
+                client.retrying(async |client| client.ledger().create_case(request.clone()).await).await
+            };
+            let created = retry.with_id(create).await?;
             if server.json { json(&created) } else { Ok(say!("{}", case_id(&created.case.unwrap_or_default()))?) }
         }
         Command::List { open, closed, limit, server } => {
@@ -138,10 +141,7 @@ pub async fn run(command: Command) -> Result<()> {
         }
         Command::Leave(case) => {
             let (mut client, case, target) = case.open().await?;
-            ensure!(
-                case.owner != client.actor().as_str(),
-                "you own this case, so leaving would close it; use `case close` or `case transfer`"
-            );
+            check_may_leave(&client, &case)?;
             client.act(&target, &json!({"type": "Leave", "object": target.id}), "Left the case").await
         }
         Command::Close { case, confirmation } => {
@@ -155,6 +155,14 @@ pub async fn run(command: Command) -> Result<()> {
             client.act(&target, &json!({"type": "Leave", "object": target.id}), "Closed the case").await
         }
     }
+}
+
+pub fn check_may_leave(client: &Client, case: &pb::Case) -> Result<()> {
+    ensure!(
+        case.owner != client.actor().as_str(),
+        "you own this case, so leaving would close it; use `case close` or `case transfer`"
+    );
+    Ok(())
 }
 
 async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()> {
@@ -172,8 +180,10 @@ async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()>
     if client.wants_json {
         return json(&listed);
     }
+    let troubles: HashMap<_, _> =
+        client.troubles("").await.iter().map(|status| (status.case_id.clone(), condition(status))).collect();
     let rows = listed.cases.iter().map(|case| {
-        let state = if case.closed { "closed" } else { "open" };
+        let state = troubles.get(case_id(case)).copied().unwrap_or(if case.closed { "closed" } else { "open" });
         [
             short_id(case_id(case)),
             state.into(),

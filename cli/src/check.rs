@@ -11,7 +11,7 @@ use caseledger_shared::{
 
 use crate::output::{counted, progress, say};
 
-/// Verify a stopped node's data folder: every checksum, hash and link, and each case's rules. It changes nothing
+/// Verify a stopped node's data folder: every checksum, hash and link, and each case's rules. It changes no data
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  caseledger check --data /var/lib/caseledger")]
 pub struct Args {

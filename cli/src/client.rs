@@ -9,7 +9,7 @@ use caseledger_proto::{
 };
 use caseledger_shared::{
     case::Draft,
-    chain::{ActorId, Position},
+    chain::{ActorId, CaseId, Position},
     refusal,
     refusal::{Reason, Refusal, plain, quote},
     serve::{
@@ -190,11 +190,7 @@ impl Client {
     pub async fn cases_named(&self, name: &str) -> Result<Vec<pb::Case>> {
         ensure!(!name.trim().is_empty(), "the case's name is empty");
         let request = pb::ListCasesRequest { query: name.into(), ..Default::default() };
-        let mut cases = self.ledger().list_cases(request).await?.into_inner().cases;
-        cases.retain(|case| {
-            starts_id(name, case_id(case)) || case.name.trim().to_lowercase() == name.trim().to_lowercase()
-        });
-        Ok(cases)
+        Ok(self.ledger().list_cases(request).await?.into_inner().cases)
     }
 
     /// The one such case.
@@ -206,21 +202,26 @@ impl Client {
             bail!("{} matches several cases; name one by its id:{lines}", quote(name));
         }
         let case = cases.pop().ok_or_else(|| {
-            refusal!(CaseNotFound, "no case here has the name {}, or an id that starts so in {ID_START_MIN} or more characters; see `caseledger case list`", quote(name))
+            refusal!(CaseNotFound, "no case here has the name {}, or an id that starts so in {} or more characters; see `caseledger case list`", quote(name), CaseId::START_MIN)
         })?;
         self.warn_of_trouble(case_id(&case)).await;
         Ok(case)
     }
 
-    /// A replica goes on showing its copy of a case that it no longer trusts or follows. A manager has no such call.
-    async fn warn_of_trouble(&self, case_id: &str) {
+    /// The cases that a replica goes on showing, although it no longer trusts or follows them: this one, or with no id
+    /// all. A manager has no such call.
+    pub async fn troubles(&self, case_id: &str) -> Vec<pb::CaseStatus> {
         use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
-        let request = pb::GetStatusRequest { case_id: case_id.into(), troubled_only: true, ..Default::default() };
-        let statuses = self.replica().get_status(request).await.map(|answer| answer.into_inner().cases);
-        for status in statuses.unwrap_or_default() {
-            if matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager) {
-                eprintln!("Warning: this case is {} at this replica. {}", condition(&status), plain(&status.detail));
-            }
+        let request = |page_token| pb::GetStatusRequest { case_id: case_id.into(), troubled_only: true, page_token };
+        let fetch = async |token| Ok(self.replica().get_status(request(token)).await?.into_inner());
+        let mut statuses = all_pages(fetch, |page| &mut page.next_page_token).await.unwrap_or_default().cases;
+        statuses.retain(|status| matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager));
+        statuses
+    }
+
+    async fn warn_of_trouble(&self, case_id: &str) {
+        for status in self.troubles(case_id).await {
+            eprintln!("Warning: this case is {} at this replica. {}", condition(&status), plain(&status.detail));
         }
     }
 
@@ -260,13 +261,22 @@ impl Client {
     }
 }
 
-/// A stray word, such as an entry's index, must not pick a case by chance.
-const ID_START_MIN: usize = 4;
+/// For a write that would make a second entry if it were simply run again.
+#[derive(clap::Args)]
+pub struct Retry {
+    /// The id that a failed run has printed. With it, the write is made at most once
+    #[arg(long, value_name = "ID")]
+    retry: Option<String>,
+}
 
-pub fn starts_id(name: &str, case_id: &str) -> bool {
-    let start = name.trim().to_lowercase();
-    let start = start.trim_start_matches("urn:uuid:");
-    start.len() >= ID_START_MIN && case_id.trim_start_matches("urn:uuid:").starts_with(start)
+impl Retry {
+    pub async fn with_id<T>(self, write: impl AsyncFnOnce(String) -> Result<T>) -> Result<T> {
+        let id = self.retry.unwrap_or_else(|| random_uuid().urn().to_string());
+        write(id.clone()).await.map_err(|error| match error.downcast_ref().is_some_and(is_passing) {
+            true => error.context(format!("the outcome is unknown; run this again with --retry {id}")),
+            false => error,
+        })
+    }
 }
 
 /// The arguments of every command about one case.

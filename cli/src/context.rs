@@ -105,7 +105,13 @@ impl ServerArgs {
             .unwrap_or_default();
         // A node's own settings may be in the environment.
         anyhow::ensure!(
-            self.context.is_none() || self.identity.as_ref().is_none_or(|identity| *identity == context.identity),
+            self.context.is_none()
+                || self
+                    .identity
+                    .as_ref()
+                    .map(std::path::absolute)
+                    .transpose()?
+                    .is_none_or(|given| given == context.identity),
             "the context has one identity, and --identity or CASELEDGER_IDENTITY gives another; leave one out"
         );
         if !self.server.is_empty() {

@@ -107,6 +107,10 @@ impl Site {
 /// Saves a context for each organisation, and returns their names. It takes over from no context but one of its own.
 fn save_contexts(manager: &Site, replicas: &[Site]) -> Result<Vec<String>> {
     let (mut saved, mut names) = (context::Contexts::load()?, Vec::new());
+    // A run with other organisations leaves contexts for ports that now serve someone else.
+    saved
+        .contexts
+        .retain(|name, old| !(name.starts_with("dev-") && old.identity.parent() == manager.identity.parent()));
     for site in replicas.iter().chain([manager]) {
         let name = format!("dev-{}", site.name);
         if !names.contains(&name) {

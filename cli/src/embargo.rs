@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     case::describe_embargo,
-    client::{CaseArgs, Client},
+    client::{CaseArgs, Client, case_id},
     invitation::{invitations_to, only},
     output::{Confirmation, short_time},
 };
@@ -177,17 +177,18 @@ async fn answer(version: Version, verb: &str, done: &str) -> Result<()> {
     let mut invitations = invitations_to(&client, InvitationKind::Embargo, Some(&version.case.case)).await?;
     // One that has answered a proposal is no longer asked, and may still change its mind.
     if invitations.is_empty() || !version.id.is_empty() {
-        let case = client.case(&version.case.case).await.unwrap_or_default();
-        let unasked =
-            case.proposals.iter().filter(|proposal| invitations.iter().all(|asked| asked.id != proposal.invite_id));
-        let invitation = |embargo: &pb::Embargo| pb::Invitation {
-            case_id: crate::client::case_id(&case).into(),
-            id: embargo.invite_id.clone(),
-            inviter: embargo.proposer.clone(),
-            embargo: Some(embargo.clone()),
-            ..Default::default()
-        };
-        invitations.extend(unasked.map(invitation).collect::<Vec<_>>());
+        for case in client.cases_named(&version.case.case).await? {
+            let unasked =
+                case.proposals.iter().filter(|proposal| invitations.iter().all(|asked| asked.id != proposal.invite_id));
+            let invitation = |embargo: &pb::Embargo| pb::Invitation {
+                case_id: case_id(&case).into(),
+                id: embargo.invite_id.clone(),
+                inviter: embargo.proposer.clone(),
+                embargo: Some(embargo.clone()),
+                ..Default::default()
+            };
+            invitations.extend(unasked.map(invitation).collect::<Vec<_>>());
+        }
     }
     invitations.retain(|invitation| invitation.embargo.as_ref().is_some_and(|embargo| version.is(embargo)));
     let invitation = only(invitations)?;

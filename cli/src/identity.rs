@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use caseledger_proto::{self as pb, trust_client::TrustClient};
 use caseledger_shared::{
     chain::ActorId,
@@ -33,7 +33,7 @@ pub enum Command {
         /// The actor's URI, such as `https://vendor.example`
         #[arg(long, env = "CASELEDGER_ACTOR", value_name = "URI")]
         actor: ActorId,
-        /// Have the actor's replicas co-sign the history of its cases
+        /// Have the actor's replicas co-sign the history of its cases, and have every act in its name need its proof
         #[arg(long, env = "CASELEDGER_VALIDATOR", value_parser = clap::builder::BoolishValueParser::new())]
         validator: bool,
         /// Although the actor validates, let acts in its name go without a proof, as grpcurl sends them to the manager
@@ -87,6 +87,9 @@ pub async fn run(command: Command) -> Result<()> {
             let identity =
                 create(actor, Policy { validates: validator, allow_unsigned }, &files.dir, &files.master_key)?;
             say!("{} has the master key {}", identity.actor(), identity.manifest().master_key)?;
+            if !validator || allow_unsigned {
+                say!("Acts in its name need no proof, so it takes the manager's word for them.")?;
+            }
             say!("Give {} to the manager's operator.", files.dir.join(MANIFEST).display())?;
             Ok(say!("Keep {} offline: only a rotation or a revocation needs it.", files.master_key.display())?)
         }
@@ -109,7 +112,7 @@ pub async fn run(command: Command) -> Result<()> {
             ))?;
             write_manifest(&path, &Manifest::revocation(old.actor.clone(), &master)?)?;
             Ok(say!(
-                "Wrote {0}. It takes effect with `caseledger identity publish {0}`, or a node's --revocation.",
+                "Wrote {0}. It takes effect with `caseledger identity publish {0} --server MANAGER_URL`.",
                 path.display()
             )?)
         }
@@ -123,7 +126,16 @@ pub async fn run(command: Command) -> Result<()> {
                 "{url} has a newer manifest of {}, or its revocation",
                 manifest.actor
             );
-            Ok(say!("{url} has taken it, if it lists this master key of {}.", manifest.actor)?)
+            match answer.get_ref().in_force {
+                Some(true) => Ok(say!("It is in force at the manager, {url}.")?),
+                Some(false) => bail!(
+                    "the manager has not taken it. Either {} is not enrolled with this master key, or the manager has \
+                     another manifest with the sequence {}, which a further rotation replaces",
+                    manifest.actor,
+                    manifest.sequence
+                ),
+                None => Ok(say!("{url} is a replica, and cannot say what came of it. Publish it to the manager too.")?),
+            }
         }
         Command::List(server) => list(&Client::connect(&server).await?).await,
     }

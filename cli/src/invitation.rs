@@ -6,15 +6,15 @@ use anyhow::{Context, Result, bail, ensure};
 use caseledger_proto::{self as pb, InvitationKind, submit_result::Outcome};
 use caseledger_shared::{
     case::Role,
-    chain::ActorId,
+    chain::{ActorId, CaseId},
     refusal,
     refusal::{Refusal, plain},
 };
 use serde_json::json;
 
 use crate::{
-    case::describe_embargo,
-    client::{CaseArgs, Client, ServerArgs, all_pages},
+    case::{check_may_leave, describe_embargo},
+    client::{CaseArgs, Client, ServerArgs, all_pages, case_id},
     input,
     output::{json, say, short_id, table},
 };
@@ -143,10 +143,10 @@ pub async fn invitations_to(client: &Client, kind: InvitationKind, name: Option<
     invitations.retain(|invitation| invitation.kind() == kind);
     if let Some(name) = name {
         // An invitee does not know a case's name, but one that has seen the case does.
-        let known = client.cases_named(name).await?;
+        let (known, start) = (client.cases_named(name).await?, CaseId::start_in(name));
         invitations.retain(|invitation| {
-            crate::client::starts_id(name, &invitation.case_id)
-                || known.iter().any(|case| crate::client::case_id(case) == invitation.case_id)
+            start.as_ref().is_some_and(|start| invitation.case_id.trim_start_matches("urn:uuid:").starts_with(start))
+                || known.iter().any(|case| case_id(case) == invitation.case_id)
         });
     }
     Ok(invitations)
@@ -193,10 +193,11 @@ pub async fn run(command: Command) -> Result<()> {
     let mut client = Client::connect(&choice.server).await?;
     let invitation = only(invitations_to(&client, kind, choice.case.as_deref()).await?)?;
     if invitation.floor.is_some() {
-        client
-            .ledger()
-            .get_case(pb::GetCaseRequest { case_id: invitation.case_id.clone(), min_position: invitation.floor })
-            .await?;
+        let request = pb::GetCaseRequest { case_id: invitation.case_id.clone(), min_position: invitation.floor };
+        let case = client.ledger().get_case(request).await?.into_inner().case.unwrap_or_default();
+        if verb == "Reject" {
+            check_may_leave(&client, &case)?;
+        }
     }
     let target = client.target(&invitation.case_id).await?;
     client.act(&target, &json!({"type": verb, "object": invitation.id}), done).await

@@ -10,8 +10,10 @@ use serde_json::Value;
 
 use crate::{
     client::{CaseArgs, Client, is_passing},
-    output::{say, say_json, short_time},
+    output::{index, say, say_json, short_time},
 };
+
+const LAST_DEFAULT: u32 = 50;
 
 /// Show a case's entries
 #[derive(clap::Args)]
@@ -19,9 +21,9 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     case: CaseArgs,
-    /// Start with this many of the last entries
-    #[arg(long, short = 'n', default_value_t = 50)]
-    last: u32,
+    /// Start with this many of the last entries [default: 50, or with --json all]
+    #[arg(long, short = 'n')]
+    last: Option<u32>,
     /// Start with entry 0
     #[arg(long, conflicts_with = "last")]
     all: bool,
@@ -64,13 +66,15 @@ async fn replay(client: &Client, request: &mut pb::ReplayRequest) -> Result<()> 
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (mut client, _, target) = args.case.open().await?;
-    let after = target
-        .seen
-        .filter(|_| !args.all)
-        .map(|tail| tail.index.saturating_sub_unsigned(args.last))
-        .filter(|after| *after >= 0);
-    if after.is_some() && args.last > 0 && !client.wants_json {
+    let (mut client, case, target) = args.case.open().await?;
+    if case.participants.iter().any(|each| each.actor == client.actor().as_str() && !each.active) {
+        eprintln!("You are not active in this case, so you see no entry after {}.", index(&case.ledger_position));
+    }
+    // A script would not notice that entries were left out.
+    let last = args.last.or((!args.all && !client.wants_json).then_some(LAST_DEFAULT));
+    let after =
+        target.seen.zip(last).map(|(tail, last)| tail.index.saturating_sub_unsigned(last)).filter(|after| *after >= 0);
+    if after.is_some() && args.last.is_none() {
         eprintln!("Earlier entries are left out; --all shows them.");
     }
     let after = after.map(|index| pb::LedgerPosition { log_index: Some(index), entry_hash: String::new() });

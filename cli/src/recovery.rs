@@ -1,6 +1,8 @@
 //! `caseledger recovery`: the operator's part after a restore, a wipe or damage.
 
-use anyhow::Result;
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
 use caseledger_proto as pb;
 use caseledger_shared::{chain::CaseId, refusal::plain};
 
@@ -19,6 +21,8 @@ pub enum Command {
     Accept {
         /// Only in the case with this id
         case: Option<CaseId>,
+        #[command(flatten)]
+        confirmation: Confirmation,
         #[command(flatten)]
         server: ServerArgs,
     },
@@ -46,8 +50,12 @@ pub async fn run(command: Command) -> Result<()> {
     let before = status(&mut client).await?;
     let after = match command {
         Command::Status(_) => before,
-        Command::Accept { case, .. } => {
+        Command::Accept { case, confirmation, .. } => {
             let case_id = case.map(|case| case.to_string()).unwrap_or_default();
+            let rests = before.unsigned.iter().filter(|rest| case.is_none() || rest.case_id == case_id);
+            let claimants = Vec::from_iter(BTreeSet::from_iter(rests.map(|rest| rest.actor.as_str()))).join(", ");
+            ensure!(!claimants.is_empty(), "no replica claims such entries; see `caseledger recovery status`");
+            confirmation.ask(&format!("These entries rest on the word of {claimants}. Take them back for good?"))?;
             client.manager().accept_unsigned(pb::AcceptUnsignedRequest { case_id }).await?.into_inner()
         }
         Command::Release { discard_unsigned, confirmation, .. } => {

@@ -50,12 +50,13 @@ impl Dialler {
             ensure!(master == Some(peer.master_key), "{uri} cannot prove the pinned key of {actor}");
             base.admit(&peer)?;
             ensure!(base.correction_of(&peer).is_none(), "{uri} proves a key that has been superseded or revoked");
-            Ok(base.identity().clone())
+            let own = base.identity().clone();
+            Ok((base.correction_of(own.manifest()).unwrap_or_else(|| own.manifest().clone()), own))
         });
-        let own = admitted.await?.0?;
-        // The other node may not know this key yet, or may know that it is no longer good. A refusal here is no
-        // failure: if the key is unknown, the token will be refused in its turn.
-        let request = pb::SubmitManifestRequest { manifest_json: own.manifest().to_json() };
+        let (newest, own) = admitted.await?.0?;
+        // The other node may not know of this key or its revocation yet, or may know that it is no longer good. A refusal
+        // here is no failure: if the key is unknown, the token will be refused in its turn.
+        let request = pb::SubmitManifestRequest { manifest_json: newest.to_json() };
         if let Ok(Ok(answer)) = timeout(DIAL_TIMEOUT, TrustClient::new(channel.clone()).submit_manifest(request)).await
             && let Ok(newer) = Manifest::parse(&answer.get_ref().newer_manifest_json)
         {

@@ -1,32 +1,16 @@
 //! Admitting an act: retries, the manager's own checks, the entry, and the receipt.
 
 use caseledger_shared::{
-    case::{Act, Deed, Draft, Semantic, not_found},
-    chain::{ActorId, CaseId, Entry, EntryFields, Now, Position, Standing, Time},
+    case::{Act, Deed, Draft, not_found},
+    chain::{ActorId, CaseId, Entry, Now, Position},
     core::LinkId,
     protocol::{Receipt, Submission},
-    refusal,
     refusal::{Reason, Refusal, Result, quote},
     require,
     store::RetryKey,
 };
 
-use super::Manager;
-
-/// The entry that holds `draft` and follows `tail`.
-pub(super) fn seal(semantic: Semantic, draft: Draft, tail: Position, received_at: Time) -> Result<(Entry, Act)> {
-    let index = tail.index.checked_add(1);
-    let fields = EntryFields {
-        case: draft.case,
-        index: index.ok_or_else(|| refusal!(CaseLimit, "the case has reached the limit of 2^31 entries"))?,
-        object_id: draft.act.id.clone(),
-        semantic_type: <&str>::from(semantic).to_owned(),
-        received_at,
-        previous: tail.hash,
-        payload: draft.activity,
-    };
-    Ok((fields.seal(), draft.act))
-}
+use super::{Manager, appending::seal};
 
 impl Manager {
     /// Judges the acts in order. `link` is the one that they came over, if a node forwarded them.
@@ -55,16 +39,13 @@ impl Manager {
                 quote(&draft.act.id)
             );
             let stamp = Act::stamp_of(&first);
-            let is_held = stamp.map(|stamp| self.base.store.holds(case, stamp)).transpose()?;
-            return self.receipt(sender, first, stamp.zip(is_held), true);
+            return self.receipt(sender, first, stamp, true);
         }
         let admitted = self.admit(sender, draft, retry, now);
         // The stamp is a statement of position whatever becomes of the act, and never decides what does.
-        let standing = stamp.map(|stamp| self.handle_stamp(case, sender, stamper, stamp, now)).transpose();
-        let is_held = standing.ok().flatten().flatten().map(|standing| standing != Standing::Split);
+        _ = stamp.map(|stamp| self.handle_stamp(case, sender, stamper, stamp, now));
         let (entry, recorded) = admitted?;
-        // The manager's own stamp is its tail.
-        self.receipt(sender, entry, recorded.zip(is_held.or(stamp.is_none().then_some(true))), false)
+        self.receipt(sender, entry, recorded, false)
     }
 
     /// Returns the act's entry, and the stamp that it records.
@@ -90,23 +71,14 @@ impl Manager {
             NotAllowed,
             "the manager writes {semantic} of its own accord; nobody submits it"
         );
-        let embargo_id = match &draft.act.deed {
-            Deed::Invite { invitee, .. } => {
-                require!(
-                    self.seatable(invitee).is_some(),
-                    UnknownObject,
-                    "{invitee} is not enrolled with this manager, or is revoked"
-                );
-                ""
-            }
-            Deed::ProposeEmbargo { id, .. } => id,
-            _ => "",
-        };
-        require!(
-            !id.reserves(&draft.act.id) && !id.reserves(embargo_id),
-            NotAllowed,
-            "ids under {id}/manager/ are the manager's"
-        );
+        if let Deed::Invite { invitee, .. } = &draft.act.deed {
+            require!(
+                self.seatable(invitee).is_some(),
+                UnknownObject,
+                "{invitee} is not enrolled with this manager, or is revoked"
+            );
+        }
+        id.check_ids_of(&draft.act)?;
         let (entry, act) = seal(semantic, draft, tail, received_at)?;
         if self.append(&entry, &act, Some(retry))? {
             self.do_duties(id, now)?;
@@ -114,37 +86,12 @@ impl Manager {
         Ok((entry, act.stamp))
     }
 
-    /// Returns whether the case's state changed.
-    pub(super) fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
-        let changes_state = self.base.store.append(entry, act, retry)?;
-        self.follow_case(entry.case, changes_state).map(|()| changes_state)
-    }
-
-    /// Does what follows from a new entry, whichever manager wrote it.
-    pub(super) fn follow_case(&mut self, id: CaseId, changes_state: bool) -> Result<()> {
-        if changes_state && let Some(case) = self.base.store.case(id)? {
-            self.expiries.extend(case.state.expiry().map(|end| (end, id)));
-            self.links.follow_participants(&case.state);
-        }
-        self.links.case_moved(id);
-        Ok(())
-    }
-
-    /// `stamp` comes with whether the ledger holds it.
-    fn receipt(
-        &mut self,
-        sender: &ActorId,
-        entry: Entry,
-        stamp: Option<(Position, bool)>,
-        duplicate: bool,
-    ) -> Result<Receipt> {
+    fn receipt(&mut self, sender: &ActorId, entry: Entry, stamp: Option<Position>, duplicate: bool) -> Result<Receipt> {
         let horizon = self.base.store.case(entry.case)?.and_then(|case| case.horizon(sender));
         let position = Some(entry.position()).filter(|own| horizon.is_some_and(|horizon| own.index <= horizon.index));
-        let standing = position.and(stamp).map(|(stamp, is_held)| match is_held && stamp.index < entry.index {
-            true if stamp == entry.predecessor() => Standing::AtTail,
-            true => Standing::Lag,
-            false => Standing::Split,
-        });
+        // The act is in the ledger even if the entry at its stamp cannot be read.
+        let standing =
+            position.and(stamp).and_then(|stamp| self.base.store.standing(entry.case, stamp, entry.predecessor()).ok());
         Ok(Receipt { id: entry.into_fields().object_id, position, standing, duplicate })
     }
 

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use caseledger_shared::{
-    case::{Duty, Membership, Participant, not_found},
-    chain::{ActorId, CaseId, Now},
+    case::{Duty, not_found},
+    chain::{CaseId, Now},
     refusal::Result,
 };
 
-use super::{Manager, admission::seal};
+use super::{Manager, appending::seal};
 
 /// After a start, an entry that no act calls for waits this long for the case's nodes. One of them may hold entries that
 /// this log lacks, such as an embargo's extension.
@@ -29,36 +29,12 @@ impl Manager {
         }
     }
 
-    fn write_duty(&mut self, id: CaseId, duty: &Duty, now: Now) -> Result<()> {
+    pub(super) fn write_duty(&mut self, id: CaseId, duty: &Duty, now: Now) -> Result<()> {
         let case = self.base.store.case(id)?.ok_or_else(|| not_found(id))?;
         let received_at = now.wall.max(case.received_at);
         let draft = case.state.draft_duty(duty, case.tail, received_at)?;
         let (entry, act) = seal(case.state.classify(&draft.act)?, draft, case.tail, received_at)?;
         self.append(&entry, &act, None).map(drop)
-    }
-
-    /// Like [`Manager::update_key`], but one that has left or been removed draws no entry.
-    pub(super) fn update_members_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
-        let is_in = |seat: &Participant| matches!(seat.membership, Membership::Joined | Membership::Invited);
-        let is_member = self.base.store.case(id)?.is_some_and(|case| case.state.participant(actor).is_some_and(is_in));
-        if is_member { self.update_key(id, actor, now) } else { Ok(()) }
-    }
-
-    /// Brings what an open case holds of the actor's keys up to the wallet.
-    pub(super) fn update_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
-        loop {
-            let (store, wallet) = self.base.store_and_wallet();
-            let case = store.case(id)?.filter(|case| !case.state.closed && case.incomplete.is_none());
-            let Some(held) = case.and_then(|case| case.state.participant(actor)?.manifest.as_ref()) else {
-                return Ok(());
-            };
-            let newer = match held.is_revocation() {
-                false => wallet.of_master(&held.master_key).filter(|retained| retained.sequence > held.sequence),
-                true => wallet.of_actor(actor).filter(|successor| !successor.is_revocation()),
-            };
-            let Some(newer) = newer.cloned() else { return Ok(()) };
-            self.write_duty(id, &Duty::UpdateKey(newer), now)?;
-        }
     }
 
     pub(super) fn may_write_unasked(&mut self, id: CaseId, now: Now) -> Result<bool> {

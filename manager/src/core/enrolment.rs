@@ -54,6 +54,13 @@ impl Manager {
             KeyInUse,
             "this master key of {actor} is revoked; make a new identity, with a new --master-key file"
         );
+        let is_rival = |held: &Manifest| (&held.actor, held.sequence) == (actor, manifest.sequence) && held != manifest;
+        require!(
+            enrolment.is_none() || !wallet.of_master(&manifest.master_key).is_some_and(is_rival),
+            KeyInUse,
+            "{actor} has another manifest with the sequence {} here, which stays in force; rotate to replace it",
+            manifest.sequence
+        );
         self.base.list(manifest)?;
         let before = self.enrolled.get(actor).copied();
         let enrolment = enrolment.or(before).unwrap_or_default();

@@ -9,7 +9,7 @@ use caseledger_shared::{
     store::RetryKey,
 };
 
-use super::{Manager, admission::seal};
+use super::{Manager, appending::seal};
 
 pub struct NewCase {
     /// A random id, unused if this is a retry.

@@ -10,14 +10,13 @@ use std::{
 };
 
 use caseledger_shared::{
-    case::{Act, Deed},
-    chain::{ActorId, CaseId, Entry, NodeId, Now, Position, Seed},
+    case::{Participant, not_found},
+    chain::{ActorId, CaseId, NodeId, Now, Position},
     core::{Core, LinkId},
-    protocol::{Fetch, ToReplica},
     refusal,
     refusal::{Refusal, Result},
     require,
-    store::{Case, Mended, RetryKey, mentions_entry},
+    store::{Case, mentions_entry},
 };
 
 use serde::{Deserialize, Serialize};
@@ -28,13 +27,17 @@ const RECOVERY: &str = "recovery";
 /// These facts last as long as a recovery, so that any manager can release it: the nodes that have stated all their
 /// cases, and the positions that they have stated past the ledger's tails.
 const REPORTED: &str = "reported/";
-const CLAIMS: &str = "claim/";
+pub(super) const CLAIMS: &str = "claim/";
 /// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
 const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
 /// Bounds what one actor can make a manager remember with cases that it does not have.
 const CLAIMS_MAX: usize = 1_000_000;
 /// A last batch that was cut off as torn may have been whole once, and so have reached a replica.
-const TORN_WAIT: Duration = REPORTS_WAIT;
+pub(super) const TORN_WAIT: Duration = REPORTS_WAIT;
+/// A disk that was rolled back to a snapshot looks like any other, but only the newest snapshots have an entry this young.
+const QUIET_AFTER: Duration = Duration::from_secs(60);
+/// A replica that is up has dialled again and reported within this time, even if its last dial had to time out.
+const REDIAL_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -42,11 +45,11 @@ pub(super) struct Recovery {
     pub reason: Option<String>,
     claims_noted: BTreeMap<ActorId, usize>,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
-    known: BTreeMap<(CaseId, ActorId), i32>,
+    pub known: BTreeMap<(CaseId, ActorId), i32>,
     /// Signed positions that were taken back. One that did not fit would not fit a second time.
-    tried: BTreeSet<Position>,
+    pub tried: BTreeSet<Position>,
     /// Cases that are whole again, and may be owed entries of the manager's.
-    completed: BTreeSet<CaseId>,
+    pub completed: BTreeSet<CaseId>,
     pub torn: Vec<u8>,
 }
 
@@ -71,15 +74,7 @@ pub struct Progress {
 }
 
 fn paused() -> Refusal {
-    refusal!(Recovering, "the manager is taking lost entries back from the replicas; try again later")
-}
-
-/// What a retry of the entry's act would look for.
-fn retry_key(entry: &Entry) -> Option<RetryKey> {
-    let act = Act::of_stored(entry).ok()?;
-    let creator = || entry.payload.json().object()?.get("attributedTo")?.string()?.parse().ok();
-    let sender = if matches!(act.deed, Deed::CreateCase { .. }) { creator()? } else { act.actor };
-    (!entry.case.reserves(&act.id)).then(|| RetryKey::new(&sender, &act.id))
+    refusal!(Recovering, "the manager is making sure that it has all of this case from the replicas; try again shortly")
 }
 
 impl Manager {
@@ -136,13 +131,19 @@ impl Manager {
 
     pub(super) fn check_may_write(&mut self, case: CaseId, sender: &ActorId, now: Now) -> Result<()> {
         self.check_not_recovering()?;
-        let is_torn = now.uptime < self.started + TORN_WAIT
-            && memchr::memmem::find(&self.recovery.torn, case.0.as_bytes()).is_some();
-        if self.is_paused(case)? || is_torn && !self.all_nodes_have_reported(case)? {
-            let is_known = self.base.store.case(case)?.is_some_and(|case| case.state.participant(sender).is_some());
-            return Err(if is_known { paused() } else { caseledger_shared::case::not_found(case) });
+        if self.is_paused(case)? || self.may_lack_entries(case, now)? && !self.all_nodes_have_reported(case)? {
+            let seat = self.base.store.case(case)?.and_then(|case| case.state.participant(sender));
+            return Err(if seat.is_some_and(Participant::knows_of_case) { paused() } else { not_found(case) });
         }
         Ok(())
+    }
+
+    /// Just after a start, whether a node could hold entries of the case that this log has lost unnoticed.
+    fn may_lack_entries(&mut self, id: CaseId, now: Now) -> Result<bool> {
+        let is_quiet = |case: &Case| case.received_at + QUIET_AFTER < now.wall;
+        Ok(now.uptime < self.started + TORN_WAIT
+            && memchr::memmem::find(&self.recovery.torn, id.0.as_bytes()).is_some()
+            || now.uptime < self.started + REDIAL_WAIT && self.base.store.case(id)?.is_some_and(is_quiet))
     }
 
     /// Takes note of a node's position, for what it may have to give back.
@@ -197,114 +198,8 @@ impl Manager {
         Ok(())
     }
 
-    fn note_known(&mut self, case: CaseId, actor: &ActorId, index: i32) {
-        self.recovery
-            .known
-            .entry((case, actor.clone()))
-            .and_modify(|known| *known = index.max(*known))
-            .or_insert(index);
-    }
-
-    fn take_back(&mut self, case: CaseId, position: Position, holder: &ActorId, is_unvouched: bool) -> Result<()> {
-        // What is signed never waits behind what is not, and the two are never mixed.
-        if !is_unvouched && !self.recovery.tried.contains(&position) {
-            self.drop_unsigned(case)?;
-        }
-        self.note_known(case, holder, position.index);
-        let is_due = |case: &Case| case.tail.index < position.index && !(is_unvouched && case.incomplete.is_some());
-        if self.base.store.case(case)?.is_none_or(is_due) && (is_unvouched || self.recovery.tried.insert(position)) {
-            self.base.store.extend(case, position, is_unvouched)?;
-        }
-        Ok(())
-    }
-
-    /// If the case waits for an unsigned rest that was accepted: its seed, and the last index before that rest.
-    fn unsigned_rest(&mut self, id: CaseId) -> Result<Option<(Seed, i32)>> {
-        Ok(self.base.store.case(id)?.and_then(|case| {
-            case.incomplete.filter(|rest| rest.is_unvouched).map(|rest| (case.state.seed.clone(), rest.applied.index))
-        }))
-    }
-
-    fn drop_unsigned(&mut self, id: CaseId) -> Result<()> {
-        self.unsigned_rest(id)?.map_or(Ok(()), |(seed, keep)| self.base.store.rewind(seed, keep))
-    }
-
-    /// Acts on the manager's own validations of what it no longer holds.
-    pub(super) fn follow_up_losses(&mut self, now: Now) -> Result<()> {
-        for (holder, vote) in self.base.take_lost() {
-            let (case, position) = (vote.case_id, vote.ledger_position);
-            match self.base.store.case(case)?.map(|case| (case.tail, case.incomplete.is_some())) {
-                None => self.enter_recovery("a replica has shown its signature on a case that its log lacks"),
-                Some((tail, false)) if self.log_allowance.take(now.uptime) => match tail.index < position.index {
-                    true => {
-                        tracing::warn!(%case, "it has signed entry {} and holds up to {}; the case is paused", position.index, tail.index)
-                    }
-                    false => {
-                        tracing::error!(%case, "FORK: it has signed {position}, and has since written another entry there")
-                    }
-                },
-                Some(_) => {}
-            }
-            self.take_back(case, position, &holder, false)?;
-        }
-        Ok(())
-    }
-
-    /// Asks for the next missing entries of each case, from the nodes that have shown that they know them.
-    pub(super) fn fetch_missing(&mut self, now: Now) -> Result<()> {
-        if now.uptime >= self.started + TORN_WAIT {
-            self.recovery.torn = Vec::new();
-        }
-        for fetch in self.base.fetches_due(now)? {
-            // Another manager may have accepted the claim of a node that is linked here.
-            for (_, rest) in self.base.store.scan_all::<UnsignedRest>(&format!("{CLAIMS}{}/", fetch.case))? {
-                if self.base.store.holds(rest.case, rest.claimed).unwrap_or(false) {
-                    self.note_known(rest.case, &rest.actor, rest.claimed.index);
-                }
-            }
-            let Some(case) = self.base.store.case(fetch.case)? else { continue };
-            let is_holder = |actor: &ActorId| {
-                self.recovery.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
-                    || self.recovery.reason.is_none()
-                        && case.horizon(actor).is_some_and(|horizon| horizon.index >= fetch.highest)
-            };
-            self.links.send_to_each(is_holder, || ToReplica::Fetch(fetch));
-        }
-        Ok(())
-    }
-
-    pub(super) fn handle_fetch(&mut self, link: LinkId, actor: &ActorId, fetch: Fetch) -> Result<()> {
-        if !self.is_paused(fetch.case)?
-            && self.base.store.visible(fetch.case, actor).is_ok_and(|(_, horizon)| fetch.highest <= horizon.index)
-        {
-            for plan in self.base.store.plan_downwards(fetch.case, fetch.highest, fetch.count, Fetch::BYTES_MAX)? {
-                self.links.send(link, ToReplica::Announce(plan))?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn handle_offer(&mut self, entry: &Entry, now: Now) -> Result<()> {
-        let Mended::Completed(manifests) = self.base.store.mend(entry, retry_key(entry))? else {
-            self.links.case_moved(entry.case);
-            return Ok(());
-        };
-        tracing::info!(case = %entry.case, "the case is whole again");
-        // Its ledger may know of enrolments, rotations and revocations that the wallet has lost.
-        for manifest in manifests {
-            if let Err(refusal) = self.enrol(&manifest, None, now) {
-                tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
-            }
-        }
-        self.recovery.completed.insert(entry.case);
-        if self.recovery.reason.is_none() {
-            self.resume(now)?;
-        }
-        Ok(())
-    }
-
     /// Does what was put off, and has every replica state its position afresh.
-    fn resume(&mut self, now: Now) -> Result<()> {
+    pub(super) fn resume(&mut self, now: Now) -> Result<()> {
         self.expiries = self.base.store.expiries()?.into_iter().collect();
         let revoked: BTreeSet<_> = self
             .base

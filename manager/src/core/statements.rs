@@ -59,9 +59,8 @@ impl Manager {
         stamper: Option<LinkId>,
         stamp: Position,
         now: Now,
-    ) -> Result<Option<Standing>> {
-        let verdict = self.judge(Via::Stamp, sender, stamper, Statement { case, position: Some(stamp) }, now)?;
-        Ok(verdict.map(|(standing, _)| standing))
+    ) -> Result<()> {
+        self.judge(Via::Stamp, sender, stamper, Statement { case, position: Some(stamp) }, now).map(drop)
     }
 
     /// A Read from a caller with no link, which pulls the missing entries itself.

@@ -233,7 +233,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Whether a Reject for the case is waiting to go out.
+    /// Whether a Reject for the case is waiting to go out. The simulation asks after every step.
     pub fn owes_reject(&self, case: CaseId) -> bool {
         self.agenda.rejects.contains(&case)
     }

@@ -1,9 +1,13 @@
 //! The acts of the replica's actor, on their way to the manager. They go in order, and again on a new link.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use caseledger_shared::{
-    chain::{CaseId, Now},
+    case::Act,
+    chain::{ActorId, CaseId, Entry, Now, Position},
     protocol::{Receipt, Submission, ToManager},
     refusal,
     refusal::{Refusal, Result},
@@ -40,6 +44,15 @@ fn away(why: &str) -> Refusal {
         ManagerAway,
         "the manager is away ({why}); the write may or may not have been made, so retry it with the same id"
     )
+}
+
+/// The manager's word is not enough: the entry that a receipt names must hold the act that it is for.
+pub fn check_receipt(entry: Option<&Entry>, position: Position, id: &str, sender: &ActorId) -> Result<()> {
+    let is_own = |entry: &Entry| {
+        entry.position() == position && entry.object_id == id && Act::sender_of(entry).as_ref() == Some(sender)
+    };
+    require!(entry.is_some_and(is_own), Disputed, "the manager's receipt names an entry that holds another act");
+    Ok(())
 }
 
 impl Writes {
@@ -108,14 +121,25 @@ impl Replica {
         self.sender.wake();
     }
 
+    /// Gives up the next batches while one of their cases has come into doubt since they were taken. An earlier link
+    /// may have carried them, so only a retry can be refused.
+    fn drop_distrusted(&mut self) {
+        while let Some((number, batch)) = self.writes.batches.range(self.writes.unsent..).next() {
+            let (number, cases) = (*number, BTreeSet::from_iter(batch.acts.iter().filter_map(|act| act.case)));
+            let Some(refusal) = cases.into_iter().find_map(|case| self.check_may_act(case).err()) else { return };
+            if let Some(batch) = self.writes.batches.remove(&number) {
+                (batch.reply)(Err(away(&refusal.message)));
+            }
+        }
+    }
+
     /// Stamps and takes the next batches. One waits until the manager has answered a Read for each of its cases,
     /// since until then this replica cannot know what it holds. Merely lagging holds up nothing.
     pub(super) fn take_acts(&mut self, messages: &mut Vec<ToManager>, now: Now) -> Result<()> {
         let mut bytes = 0;
-        while bytes < POLL_BYTES
-            && self.link == LinkState::Connected
-            && let Some((number, batch)) = self.writes.batches.range_mut(self.writes.unsent..).next()
-        {
+        while bytes < POLL_BYTES && self.link == LinkState::Connected {
+            self.drop_distrusted();
+            let Some((number, batch)) = self.writes.batches.range_mut(self.writes.unsent..).next() else { break };
             let heard = |case| self.tracks.get(&case).map(|track| (track.heard, track.is_seeded));
             let is_ready =
                 |case| matches!(heard(case), Some((Some(_), true) | (Some(Heard::NoSuchCase | Heard::Paused), _)));

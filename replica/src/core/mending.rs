@@ -7,10 +7,7 @@ use caseledger_shared::{
     store::Mended,
 };
 
-use super::{LinkState, Outcome, Replica, receive::list_all};
-
-/// The manager asks again for whatever is dropped here.
-const ERRANDS_MAX: usize = 256;
+use super::{ERRANDS_MAX, LinkState, Outcome, Replica, receive::list_all};
 
 impl Replica {
     pub(super) fn fetch_missing(&mut self, now: Now) -> Result<()> {
@@ -18,13 +15,6 @@ impl Replica {
             self.base.fetches_due(now)?.into_iter().for_each(|fetch| self.add_errand(ToManager::Fetch(fetch)));
         }
         Ok(())
-    }
-
-    pub(super) fn add_errand(&mut self, message: ToManager) {
-        if self.errands.len() < ERRANDS_MAX {
-            self.errands.push_back(message);
-            self.sender.wake();
-        }
     }
 
     pub(super) fn handle_fetch(&mut self, fetch: Fetch) {

@@ -25,7 +25,7 @@ impl Replica {
             return Ok(());
         }
         if !is_same_seed {
-            return self.rewind(seed.genesis(), seed, now).map(drop);
+            return self.rewind(seed.genesis(), seed, now);
         }
         if !self.base.store.holds(id, position)? {
             // The chains part somewhere before. The first canonical entry that is not stored will show where.
@@ -51,13 +51,12 @@ impl Replica {
         self.set_aside_after(entry.predecessor(), seed, now)
     }
 
-    fn rewind(&mut self, shared: Position, seed: Seed, now: Now) -> Result<bool> {
+    fn rewind(&mut self, shared: Position, seed: Seed, now: Now) -> Result<()> {
         let case = seed.case;
-        let is_done = self.set_aside_after(shared, seed, now)?;
-        if is_done {
+        if self.set_aside_after(shared, seed, now)? {
             self.drain(case, shared, now)?;
         }
-        Ok(is_done)
+        Ok(())
     }
 
     fn set_aside_after(&mut self, shared: Position, seed: Seed, now: Now) -> Result<bool> {

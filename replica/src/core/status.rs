@@ -62,6 +62,7 @@ impl Replica {
         self.buffer.bytes()
     }
 
+    /// The entries that wait in the gap buffer. The simulation checks them after every step.
     pub fn held(&self, case: CaseId) -> impl Iterator<Item = &Received> {
         self.buffer.held(case)
     }

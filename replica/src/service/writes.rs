@@ -4,13 +4,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use caseledger_proto::{self as pb, ledger_client::LedgerClient};
 use caseledger_shared::{
-    case::Act,
-    chain::{CaseId, Entry, Position},
+    chain::{CaseId, Position},
     core::{Core, Purpose},
     protocol::{Receipt, Submission},
     refusal,
     refusal::{Refusal, Result},
-    require,
     serve::{
         MESSAGE_BYTES_MAX, Node, Receipts, Writes,
         dial::Authorized,
@@ -23,7 +21,7 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::Service;
-use crate::core::Replica;
+use crate::core::{Replica, check_receipt};
 
 /// How long an answer waits for this replica to apply an entry that the manager has committed.
 const APPLY_WAIT_MAX: Duration = Duration::from_secs(30);
@@ -113,8 +111,12 @@ impl Writes for Service {
         })?;
         let (node, own) = (self.node.clone(), caller.actor.clone());
         Ok(Box::pin(async move {
-            let results =
-                answer.await.map_err(|_| refusal!(Stopping, "this node is stopping; retry with the same id"))??;
+            let results = answer.await.map_err(|_| node.store_failure())?;
+            if !results.as_ref().is_ok_and(|results| results.iter().all(Result::is_ok)) {
+                // A refusal may rest on a fork that is not durable yet.
+                node.run(|_, _| Ok(())).await?;
+            }
+            let results = results?;
             let place = |(act, result): (Option<_>, &Result<Receipt>)| {
                 act.zip(result.as_ref().ok()?.position).map(|((case, id), position)| (case, id, position))
             };
@@ -126,21 +128,11 @@ impl Writes for Service {
             for (case, position) in farthest {
                 applied(&node, case, position).await?;
             }
-            // The manager's word is not enough: each entry must hold the act that its receipt is for.
             for (case, id, position) in placed {
                 let plan = node.step(|replica, _| {
                     replica.base().store.plan(case, (position.index - 1).max(-1), position.index, 0)
                 })?;
-                let is_own = |entry: &Entry| {
-                    entry.position() == position
-                        && entry.object_id == id
-                        && Act::sender_of(entry).as_ref() == Some(&own)
-                };
-                require!(
-                    node.read(plan)?.iter().any(is_own),
-                    Disputed,
-                    "the manager's receipt names an entry that holds another act"
-                );
+                check_receipt(node.read(plan)?.first(), position, &id, &own)?;
             }
             Ok(results)
         }))

@@ -115,12 +115,6 @@ impl Received {
     }
 }
 
-impl From<Entry> for Received {
-    fn from(entry: Entry) -> Self {
-        Self { act: Act::of_entry(&entry), entry }
-    }
-}
-
 impl Held for Received {
     fn entry(&self) -> &Entry {
         &self.entry

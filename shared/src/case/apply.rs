@@ -144,7 +144,7 @@ impl CaseState {
 
     fn refuse_inactive(&self, seat: SeatNumber) -> Refusal {
         let sender = &self.participants[seat];
-        if sender.access == Access::Nothing && !matches!(sender.membership, Membership::Invited | Membership::Joined) {
+        if !sender.knows_of_case() {
             return not_found(self.seed.case);
         }
         refusal!(NotActive, "{} is not active in this case; `ListInvitations` shows what it may answer", sender.actor)

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The case's state keeps these texts, and `GetCase` and `ListInvitations` must fit in a message.
-pub const NAME_BYTES_MAX: usize = 1024;
+const NAME_BYTES_MAX: usize = 1024;
 const MESSAGE_BYTES_MAX: usize = 4096;
 const TERMS_BYTES_MAX: usize = 16 << 10;
 

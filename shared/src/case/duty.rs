@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{CaseState, Draft, Role, Seat};
+use super::{Act, CaseState, Deed, Draft, Role, Seat};
 use crate::{
     chain::{ActorId, CaseId, Position, Seed, Time},
     refusal,
     refusal::Result,
+    require,
     trust::Manifest,
 };
 
@@ -37,6 +38,13 @@ impl CaseId {
     /// Whether an id is among those that the manager gives its own acts. Nobody else may use one up.
     pub fn reserves(&self, id: &str) -> bool {
         id.as_bytes().strip_prefix(&self.spelled()).is_some_and(|rest| rest.starts_with(b"/manager/"))
+    }
+
+    /// Refuses an act that is not one of the manager's own, and would use up one of their ids.
+    pub fn check_ids_of(&self, act: &Act) -> Result<()> {
+        let names_embargo = matches!(&act.deed, Deed::ProposeEmbargo { id, .. } if self.reserves(id));
+        require!(!self.reserves(&act.id) && !names_embargo, NotAllowed, "ids under {self}/manager/ are the manager's");
+        Ok(())
     }
 
     fn manager_act_id(&self, index: i32) -> String {

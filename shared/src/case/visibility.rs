@@ -140,6 +140,11 @@ impl CaseState {
 }
 
 impl Participant {
+    /// Whether a refusal may show it that the case exists.
+    pub fn knows_of_case(&self) -> bool {
+        self.access != Access::Nothing || matches!(self.membership, Membership::Invited | Membership::Joined)
+    }
+
     pub(super) fn awaits_full_case(&self) -> bool {
         self.full_case == FullCase::Due && self.is_active()
     }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// An activity's `type`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 pub enum Verb {
     Create,
     Add,

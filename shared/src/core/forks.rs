@@ -33,7 +33,6 @@ pub(super) struct Forks {
     rival_bytes: usize,
     /// The cases that await their operator's decision.
     undecided: BTreeSet<CaseId>,
-    disputed: BTreeSet<CaseId>,
     /// At a manager: its own validations of what it no longer holds, by who has shown them.
     lost: BTreeMap<(ActorId, CaseId), Validation>,
 }
@@ -65,20 +64,6 @@ impl Base {
         self.forks.undecided.contains(&case)
     }
 
-    /// Whether the case is forked, or was disputed when it last moved.
-    pub fn is_doubted(&self, case: CaseId) -> bool {
-        self.is_forked(case) || self.forks.disputed.contains(&case)
-    }
-
-    pub(super) fn review_dispute(&mut self, case: CaseId) -> Result<()> {
-        match self.dispute(case)? {
-            Some(dispute) if self.forks.disputed.insert(case) => tracing::warn!(%case, "disputed: {dispute}"),
-            Some(_) => {}
-            None => _ = self.forks.disputed.remove(&case),
-        }
-        Ok(())
-    }
-
     pub fn describe_fork(&self, case: CaseId) -> Result<Option<String>> {
         let describe = |Fork { own, other, .. }| {
             format!("the manager has signed both {own} and {other}, which cannot lie on one chain")
@@ -91,7 +76,7 @@ impl Base {
         let fork = self.fork(case)?.filter(|_| self.forks.undecided.remove(&case));
         require!(fork.is_some(), WrongState, "{case} is not forked here");
         self.store.put(format!("{FORKS}{case}"), &fork.map(|fork| Fork { is_decided: true, ..fork }));
-        self.reconsider(case);
+        self.notary.look_at(case);
         Ok(())
     }
 
@@ -147,17 +132,15 @@ impl Base {
         self.examine_rival(case)
     }
 
-    fn drop_rival_entries(&mut self, case: CaseId) -> Vec<Entry> {
-        let entries =
-            self.forks.rivals.get_mut(&case).map(|rival| std::mem::take(&mut rival.entries)).unwrap_or_default();
-        self.forks.rival_bytes -= entries.iter().map(rival_cost).sum::<usize>();
-        entries
+    fn drop_rival_entries(&mut self, case: CaseId) {
+        if let Some(rival) = self.forks.rivals.get_mut(&case) {
+            self.forks.rival_bytes -= std::mem::take(&mut rival.entries).iter().map(rival_cost).sum::<usize>();
+        }
     }
 
-    fn drop_rival(&mut self, case: CaseId) -> Vec<Entry> {
-        let entries = self.drop_rival_entries(case);
+    fn drop_rival(&mut self, case: CaseId) {
+        self.drop_rival_entries(case);
         self.forks.rivals.remove(&case);
-        entries
     }
 
     /// Sees whether the waiting validation has turned out to be on this chain, or provably on another.

@@ -207,6 +207,10 @@ impl Base {
                 .filter(|peer| peer.view(case).is_some_and(|(_, horizon)| seated <= horizon.index));
             knowing.for_each(|connection| connection.send(tombstone));
         }
+        // Whoever this node talks to knows its master, even with no case in common.
+        if tombstone.master_key == self.identity.manifest().master_key {
+            self.gossip.open.values_mut().for_each(|connection| connection.send(tombstone));
+        }
         // A connection with the revoked master itself must find that it has ended.
         self.gossip.open.values_mut().for_each(|connection| connection.sender.wake());
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::Base;
 use crate::{
-    chain::{ActorId, CaseId},
+    chain::ActorId,
     refusal::Result,
     require,
     trust::{Identity, Manifest, PublicKey},
@@ -134,26 +134,5 @@ impl Base {
             self.announce_own_manifest();
         }
         Ok(())
-    }
-
-    /// Why this node does not trust the case: its ledger binds a pinned actor to another master, or has another manager.
-    /// The manager writes the manifests into the ledger, so it could seat a master of its own under another's URI.
-    pub fn dispute(&mut self, case: CaseId) -> Result<Option<String>> {
-        let Some(state) = self.store.case(case)?.map(|case| &case.state) else { return Ok(None) };
-        if let Some(seated) = state.manager().filter(|seated| seated.actor != self.manager.actor) {
-            return Ok(Some(format!("the case's manager is {}, not {}", seated.actor, self.manager.actor)));
-        }
-        let substitute = |pin: &Manifest| {
-            let seated = state
-                .participant(&pin.actor)?
-                .manifest
-                .as_ref()
-                .filter(|seated| seated.master_key != pin.master_key)?;
-            Some(format!(
-                "the ledger binds {} to the master key {}, not to {}",
-                pin.actor, seated.master_key, pin.master_key
-            ))
-        };
-        Ok(self.pins.iter().find_map(substitute))
     }
 }

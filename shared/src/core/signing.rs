@@ -21,7 +21,8 @@ const LOADED_TICK_ENTRIES: u64 = 200;
 const QUIET_AFTER: Duration = Duration::from_millis(50);
 const BUSY_WAIT: Duration = Duration::from_millis(400);
 
-const CLOCK_SKEW_MAX: Duration = Duration::from_secs(300);
+/// How far ahead of a node's clock an entry may be dated, for that node to sign it.
+pub const CLOCK_SKEW_MAX: Duration = Duration::from_secs(300);
 const PUT_OFF_FOR: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -106,11 +107,6 @@ impl Base {
             }
         }
         std::mem::take(&mut self.notary.untallied).into_iter().try_for_each(|case| self.tally(case))
-    }
-
-    /// Has the case looked at again for a signature.
-    pub fn reconsider(&mut self, case: CaseId) {
-        self.notary.look_at(case);
     }
 
     /// Whether this node's manifest is still its master's newest.

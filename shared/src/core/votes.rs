@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How far a case is signed, as far as one caller may see it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signed {
     pub by_manager: Option<Position>,
     pub by_quorum: Option<Position>,

@@ -120,7 +120,7 @@ impl<C: Core> Node<C> {
     }
 
     /// Why the store takes no write, or has voided a ticket.
-    pub(super) fn store_failure(&self) -> Refusal {
+    pub fn store_failure(&self) -> Refusal {
         match self.wishes {
             _ if self.stop.is_cancelled() => stopping(),
             Some(_) => refusal!(
@@ -155,7 +155,7 @@ impl<C: Core> Node<C> {
         (result, Ticket { opening, end })
     }
 
-    /// For a step that appends nothing, and whose result stays inside the node.
+    /// For a step whose result stays inside the node. Once the node serves, it must append nothing.
     pub fn step<T>(&self, step: impl FnOnce(&mut C, Now) -> T) -> T {
         self.enter(step).0
     }

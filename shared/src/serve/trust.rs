@@ -76,14 +76,16 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
             caller(&request).ok().map(|grant| grant.actor),
         ))?;
         let manifest = UncheckedManifest::parse(&request.get_ref().manifest_json)?.verify()?;
-        let newer = self.node.commit(|core, now| {
+        let answer = self.node.commit(|core, now| {
             core.accept_published(&manifest, now)?;
-            // Whom a replica knows shows who shares its cases.
-            Ok(core.base().correction_of(&manifest).filter(|_| C::SERVICE == Service::Manager))
+            let base = core.base();
+            Ok(pb::SubmitManifestResponse {
+                newer_manifest_json: base.correction_of(&manifest).as_ref().map(Manifest::to_json).unwrap_or_default(),
+                in_force: Some(base.wallet().of_master(&manifest.master_key) == Some(&manifest)),
+            })
         });
-        Ok(Response::new(pb::SubmitManifestResponse {
-            newer_manifest_json: newer.await?.as_ref().map(Manifest::to_json).unwrap_or_default(),
-        }))
+        // Whom a replica knows shows who shares its cases.
+        Ok(Response::new(Some(answer.await?).filter(|_| C::SERVICE == Service::Manager).unwrap_or_default()))
     }
 
     async fn list_manifests(&self, request: Request<pb::ListManifestsRequest>) -> Answer<pb::ListManifestsResponse> {

@@ -92,13 +92,7 @@ impl Store {
     pub fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
         let case = self.existing(entry.case)?;
         require!(case.incomplete.is_none(), Recovering, "entries of {} are missing here", entry.case);
-        require!(entry.predecessor() == case.tail, WrongState, "entry {} does not follow {}", entry.index, case.tail);
-        require!(
-            entry.received_at >= case.received_at,
-            WrongState,
-            "entry {} is older than the one before",
-            entry.index
-        );
+        entry.check_follows(case.tail, case.received_at)?;
         let stamp_is_held = self.holds_stamp(entry.case, act)?;
         let changes_state = self.apply(entry, act, stamp_is_held)?;
         let location = self.log.append(&Record::Entry(StoredEntry::new(entry, retry)));

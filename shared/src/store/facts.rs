@@ -112,13 +112,10 @@ impl Store {
 
     /// Those of them that have this name, or whose id starts with it.
     pub fn find_cases_of(&self, actor: &ActorId, query: &str, limit: usize) -> Result<BTreeSet<CaseId>> {
-        let start = query.trim().to_lowercase();
-        let prefixes = [
-            format!("member-id/{actor} {}", start.trim_start_matches("urn:uuid:")),
-            format!("member-name/{actor} {}", name_key(query)),
-        ];
+        let by_id = CaseId::start_in(query).map(|start| format!("member-id/{actor} {start}"));
+        let by_name = format!("member-name/{actor} {}", name_key(query));
         let mut found = BTreeSet::new();
-        for prefix in prefixes.iter().filter(|prefix| prefix.len() < 512) {
+        for prefix in by_id.iter().chain([&by_name]).filter(|prefix| prefix.len() < 512) {
             found.extend(self.scan::<CaseId>(prefix, "", limit)?.into_iter().map(|(_, case)| case));
         }
         Ok(found)

@@ -14,7 +14,6 @@ use super::{
 use crate::{
     case::{Act, CaseState, Deed, Semantic},
     chain::{CaseId, Entry, Hash, Position, Seed, Time},
-    refusal,
     refusal::{Refusal, Result},
     require,
     trust::Manifest,
@@ -192,26 +191,32 @@ impl Store {
     }
 
     fn apply_late(&mut self, entry: &Entry, Incomplete { applied, is_unvouched }: Incomplete) -> Result<Vec<Manifest>> {
-        let misfit = || refusal!(WrongState, "it does not follow the entry before");
+        let received_at = self.existing(entry.case)?.received_at;
         if !is_unvouched && entry.index > 0 && !entry.semantic_type.parse().is_ok_and(Semantic::changes_state) {
-            return (entry.predecessor() == applied).then(Vec::new).ok_or_else(misfit);
+            return entry.check_follows(applied, received_at).map(|()| Vec::new());
         }
         let act = Act::of_entry(entry)?;
-        let applied = match &act.deed {
+        let (applied, received_at) = match &act.deed {
             Deed::CreateCase { seed, .. } if entry.index == 0 && seed.case == entry.case => {
                 self.existing(entry.case)?.state = CaseState::new(seed.clone());
-                seed.genesis()
+                (seed.genesis(), seed.published)
             }
-            _ => applied,
+            _ => (applied, received_at),
         };
-        (entry.predecessor() == applied).then_some(()).ok_or_else(misfit)?;
-        // An act of the manager's needs no proof, so whoever offers it could have made it up.
-        let is_managers = self.existing(entry.case)?.state.manager().is_some_and(|manager| manager.actor == act.actor);
-        require!(
-            !(is_unvouched && is_managers && act.signer.is_none()),
-            BadProof,
-            "it is in the manager's name, and nothing proves it"
-        );
+        entry.check_follows(applied, received_at)?;
+        if is_unvouched {
+            // An act of the manager's needs no proof, so whoever offers it could have made it up.
+            let manager = self.existing(entry.case)?.state.manager();
+            require!(
+                act.signer.is_some() || manager.is_none_or(|manager| manager.actor != act.actor),
+                BadProof,
+                "it is in the manager's name, and nothing proves it"
+            );
+            // Entry 0 has such an id, unless its creator chose another.
+            if entry.index > 0 {
+                entry.case.check_ids_of(&act)?;
+            }
+        }
         let stamp_is_held = self.holds_stamp(entry.case, &act)?;
         self.apply(entry, &act, stamp_is_held)?;
         Ok(act.deed.manifests().into_iter().filter(|_| !is_unvouched).cloned().collect())

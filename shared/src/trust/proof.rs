@@ -16,7 +16,8 @@ const FIXED: [(&str, &str); 3] =
 /// The multicodec prefix of an Ed25519 public key.
 const KEY_PREFIX: [u8; 2] = [0xed, 0x01];
 
-/// Returns `document` with a `proof` that covers every other member. `created` is a time as JSON.
+/// Returns `document` with a `proof` that covers every other member. `created` is a time as JSON, which the
+/// W3C's vectors have and our own proofs leave out.
 pub fn sign(document: &Object<'_>, key: &SecretKey, created: Option<Json<'_>>) -> Canonical {
     let multikey = bs58::encode([&KEY_PREFIX[..], &key.public().0.0].concat()).into_string();
     let method = json_string(&format!("did:key:z{multikey}#z{multikey}"));

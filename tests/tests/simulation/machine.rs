@@ -19,7 +19,7 @@ pub struct Machine<C, Output> {
     pub identity: Identity,
     pub node: NodeId,
     pub disk: Arc<FakeDisk>,
-    index: Arc<FakeIndex>,
+    pub index: Arc<FakeIndex>,
     pub core: Option<C>,
     durable: Mark,
     checkpoint: Option<Checkpoint>,

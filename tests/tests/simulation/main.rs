@@ -8,6 +8,7 @@ mod faults;
 mod keys;
 mod machine;
 mod oracle;
+mod starts;
 mod storage;
 mod world;
 

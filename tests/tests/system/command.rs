@@ -137,3 +137,63 @@ async fn a_closed_pipe_is_no_error() {
         assert!(output.status.success() && output.stderr.is_empty(), "{words:?}: {output:?}");
     }
 }
+
+#[tokio::test]
+async fn the_log_tells_one_that_is_cut_off_why_it_ends() {
+    let (cluster, vendor, owner) = Cluster::with_vendor().await;
+    let (guest, case) = (cluster.enrol("guest").await, owner.create("leaving").await);
+    crate::cases::join(&owner, &case, &guest, &cluster.manager.client(&guest)).await;
+    let said = || String::from_utf8(guest.cli(&cluster.manager, &["log", &case]).output().unwrap().stderr).unwrap();
+    assert_eq!(said(), "");
+    succeed(&mut vendor.cli(&cluster.manager, &["case", "remove", &case, &guest.uri(), "--yes"]));
+    let cut_off = owner.tail(&case).await.index;
+    owner.act(&case, note("later")).await;
+    assert_eq!(said(), format!("You are not active in this case, so you see no entry after {cut_off}.\n"));
+}
+
+#[tokio::test]
+async fn an_attached_file_comes_back_byte_for_byte_unless_its_json_was_asked_for() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let (case, file) = (client.create("files").await, cluster.root.path().join("advisory.json"));
+    let text = "{ \"b\": 1.0,\r\n  \"a\": 0.10000000000000000001 }";
+    fs::write(&file, text).unwrap();
+    for (flags, index, expected) in [(&[][..], "1", text), (&["--as-json"], "2", "{\"a\":0.1,\"b\":1}\n")] {
+        succeed(vendor.cli(&cluster.manager, &["attach", &case]).arg(&file).args(flags));
+        assert_eq!(succeed(&mut vendor.cli(&cluster.manager, &["get", &case, index])), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_script_gets_the_whole_log() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let case = Chain::with_notes(&client, 60).await.case;
+    let lines = |flags: &[&str]| succeed(vendor.cli(&cluster.manager, &["log", &case]).args(flags)).lines().count();
+    assert_eq!([lines(&["--json"]), lines(&["--json", "-n", "2"]), lines(&[])], [61, 2, 2 * 50]);
+}
+
+#[tokio::test]
+async fn a_write_whose_outcome_is_unknown_can_be_run_again_without_a_second_entry() {
+    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (replica, case) = (cluster.replica(&vendor).await, client.create("retried").await);
+    replica.client(&vendor).reaches(&case, client.tail(&case).await).await;
+    cluster.manager.stop().await;
+    let (code, said) = fail(&mut vendor.cli(&replica, &["note", &case, "once"]));
+    let id = said.split_once("--retry ").unwrap().1.split_once(": ").unwrap().0;
+    cluster.manager.start().await;
+    let twice = |words: &[&str]| [(); 2].map(|()| succeed(&mut vendor.cli(&replica, words)));
+    let [first, second] = twice(&["note", &case, "once", "--retry", id]);
+    assert!(code == 5 && first.contains("entry 1 of") && first == second, "{code} {first} {second}");
+    let [first, second] = twice(&["case", "create", "once", "--retry", "urn:example:once"]);
+    assert_eq!(first, second);
+}
+
+#[tokio::test]
+async fn judging_a_report_closed_does_not_close_its_owners_case() {
+    let (cluster, vendor, owner) = Cluster::with_vendor().await;
+    let (guest, case) = (cluster.enrol("guest").await, owner.create("handed over").await);
+    crate::cases::join(&owner, &case, &guest, &cluster.manager.client(&guest)).await;
+    succeed(&mut vendor.cli(&cluster.manager, &["case", "transfer", &case, &guest.uri()]));
+    succeed(&mut guest.cli(&cluster.manager, &["case", "take", &case]));
+    let (_, said) = fail(&mut guest.cli(&cluster.manager, &["invitation", "judge", "closed"]));
+    assert!(said.contains("leaving would close it") && !owner.case(&case).await.closed, "{said}");
+}

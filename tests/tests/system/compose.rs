@@ -183,4 +183,10 @@ async fn long_the_override_runs_two_managers_on_postgresql() {
     let receipt =
         until("the other takes over", async || client.submit(&case, &crate::disks::numbered(1)).await.ok()).await;
     assert_eq!(position(&receipt.ledger_position).index, 1);
+
+    // The same identity must not start again on a store of its own.
+    let mut plain = compose.command();
+    plain.env("COMPOSE_FILE", "docker-compose.yml").args(["run", "--rm", "--no-deps", "-T", "manager"]);
+    let output = tokio::task::block_in_place(|| plain.output().unwrap());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("give --store"), "{output:?}");
 }

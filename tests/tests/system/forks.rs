@@ -82,6 +82,7 @@ async fn a_manager_that_signs_two_histories_is_caught_and_no_signed_entry_is_giv
         assert!(verdict(&vendor, &replica, case, &[]).contains("FORK confirmed"));
         let shown = vendor.cli(&replica, &["case", "show", case]).output().unwrap();
         assert!(String::from_utf8_lossy(&shown.stderr).contains("this case is FORKED"));
+        assert!(succeed(&mut vendor.cli(&replica, &["case", "list"])).contains("FORKED"));
         let (mut unread, (_, closed)) = (command(program("caseledger")), std::io::pipe().unwrap());
         assert_eq!(fail(unread.arg("verify").arg(replica.data.with_extension("jsonl")).stdout(closed)).0, 1);
 
@@ -156,6 +157,20 @@ async fn a_master_that_the_manager_has_substituted_is_disputed_and_exposed() {
     let acceptance = json!({"type": "Accept", "object": invite, "id": "urn:forged", "actor": victim.uri(), "context": case, "published": "2027-01-01T00:00:00Z"});
     cluster.manager.client(&double).submit(&case, &signed(&acceptance, &double.identity())).await.unwrap();
     let chain = Chain::of(&owner, &case).await;
+
+    // An act that waits in a replica while its case comes into dispute is never signed.
+    let relay = Relay::start(&cluster.manager.url);
+    relay.let_through(|_| false);
+    let waiting = cluster.replica_via(&vendor, &relay.url).with(["--pin", &victim.manifest_path()]).started().await;
+    let (client, early) = (waiting.client(&vendor), note("too early"));
+    client.linked().await;
+    let (answer, ()) = tokio::join!(client.submit(&case, &early), async {
+        eventually("the act waits for its Read", async || !relay.said().is_empty()).await;
+        relay.announce(
+            [Down::Seed(chain.seed.clone())].into_iter().chain(chain.entries.iter().cloned().map(Down::Announce)),
+        );
+    });
+    assert_refused(answer, Code::Unavailable, "MANAGER_AWAY", "victim.example");
 
     let pinning =
         cluster.replica_via(&vendor, &cluster.manager.url).with(["--pin", &victim.manifest_path()]).started().await;

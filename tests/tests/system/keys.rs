@@ -263,3 +263,43 @@ async fn a_node_says_so_when_it_cannot_use_its_identity_files() {
     std::fs::write(cluster.operator.folder.join("signing.key"), "spoiled").unwrap();
     cluster.manager.logs("ERROR", "a rotation would not be taken up").await;
 }
+
+#[tokio::test]
+async fn a_replica_brings_its_own_revocation_to_the_manager_with_no_case_in_common() {
+    for is_linked in [true, false] {
+        let (mut cluster, vendor, _) = Cluster::with_vendor().await;
+        let replica = cluster.replica(&vendor).await;
+        if !is_linked {
+            cluster.manager.stop().await;
+        }
+        let said = succeed(&mut vendor.cli(&replica, &["identity", "publish", &vendor.revoke()]));
+        assert!(said.contains("Publish it to the manager too"), "{said}");
+        if !is_linked {
+            cluster.manager.start().await;
+        }
+        eventually("the manager has it", async || cluster.admin().retained(&vendor.master()).await == Some(u32::MAX))
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_manifest_that_does_not_come_into_force_at_the_manager_is_an_error() {
+    let (cluster, vendor, _) = Cluster::with_vendor().await;
+    let run = |words: [&str; 2], org: &Org| {
+        let mut cli = cluster.operator.cli(&cluster.manager, &words);
+        cli.arg(org.manifest_path());
+        cli
+    };
+    // A second rotation from the same old manifest has the same sequence, and another key.
+    let old = std::fs::read(vendor.manifest_path()).unwrap();
+    vendor.run(&["rotate"]);
+    assert!(succeed(&mut run(["identity", "publish"], &vendor)).contains("in force"));
+    std::fs::write(vendor.manifest_path(), old).unwrap();
+    vendor.run(&["rotate"]);
+    assert!(fail(&mut run(["identity", "publish"], &vendor)).1.contains("another manifest with the sequence 2"));
+    assert!(fail(&mut run(["actor", "add"], &vendor)).1.contains("another manifest with the sequence 2"));
+    vendor.run(&["rotate"]);
+    succeed(&mut run(["identity", "publish"], &vendor));
+    let stranger = Org::new(cluster.root.path(), "stranger", &[]);
+    assert!(fail(&mut run(["identity", "publish"], &stranger)).1.contains("not enrolled"));
+}

@@ -215,3 +215,23 @@ async fn a_reseed_for_a_position_that_the_replica_does_not_hold_is_ignored() {
     bench.client.reaches(&bench.chain.case, bench.chain.at(4)).await;
     assert_eq!(bench.client.status().await.repairs, 0);
 }
+
+#[tokio::test]
+async fn a_receipt_that_names_another_acts_entry_is_refused() {
+    let (cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (chain, relay) = (Chain::with_notes(&direct, 1).await, Relay::start(&cluster.manager.url));
+    let (replica, other) = (cluster.replica_via(&vendor, &relay.url).started().await, chain.tail());
+    relay.sync_down.filter(move |response| {
+        for message in &mut response.messages {
+            if let Some(Down::Results(answer)) = &mut message.kind
+                && let Some(pb::submit_result::Outcome::Receipt(receipt)) = &mut answer.results[0].outcome
+            {
+                receipt.ledger_position = Some(other.into());
+            }
+        }
+    });
+    let client = replica.client(&vendor);
+    client.reaches(&chain.case, other).await;
+    let answer = client.submit(&chain.case, &note("withheld")).await;
+    assert_refused(answer, tonic::Code::FailedPrecondition, "DISPUTED", "another act");
+}

@@ -4,6 +4,10 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use caseledger_proto as pb;
 use caseledger_shared::{chain::Time, serve::process::now};
+use caseledger_shared::{
+    chain::{Entry, EntryFields},
+    serve::wire::entry_to_wire,
+};
 use caseledger_tests::*;
 use tonic::Code;
 
@@ -166,7 +170,8 @@ async fn an_unsigned_rest_comes_back_or_is_set_aside_only_on_the_operators_word(
         assert!(fail(&mut recovery(&["release", "--yes"])).1.contains("recovery accept"));
         assert_eq!(cluster.admin().tail(case).await, chain.tail());
         if is_accepted {
-            succeed(&mut recovery(&["accept"]));
+            assert!(fail(&mut recovery(&["accept"])).1.contains("the word of https://vendor.example"));
+            succeed(&mut recovery(&["accept", "--yes"]));
             cluster.admin().reaches(case, tail).await;
         }
         succeed(&mut recovery(if is_accepted { &["release"] } else { &["release", "--discard-unsigned"] }));
@@ -205,11 +210,45 @@ async fn an_accepted_rest_cannot_speak_for_the_manager_or_block_its_case() {
     liar.read(&forged.case, Some(Chain::position_of(&entry)));
     liar.read(&withheld.case, Some(Chain::position_of(&forged_note(&withheld.entries[1], &vendor.uri()))));
     liar.drain().await;
-    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "accept"]));
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "accept", "--yes"]));
     liar.send(pb::replica_message::Kind::Offer(entry));
     cluster.manager.logs("ERROR", "nothing proves it").await;
     succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "release", "--discard-unsigned", "--yes"]));
     for chain in [forged, withheld] {
+        assert_eq!(position(&client.act(&chain.case, note("goes on")).await.ledger_position).index, 2);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_accepted_rest_cannot_move_the_clock_or_take_the_managers_ids() {
+    let (mut cluster, vendor, client) = Cluster::embedded_with_vendor().await;
+    let chains = [(); 3].map(|()| Chain::with_notes(&client, 1));
+    let [past, future, reserved] = &futures_util::future::join_all(chains).await[..] else { unreachable!() };
+    let dated = |chain: &Chain, year: &str| {
+        let entry = Entry::try_from(forged_note(&chain.entries[1], &vendor.uri())).unwrap();
+        let received_at = format!("{year}-01-01T00:00:00.000000+00:00").parse().unwrap();
+        entry_to_wire(EntryFields { received_at, ..entry.into_fields() }.seal(), true)
+    };
+    let mut taken = note("false");
+    taken["id"] = format!("{}/manager/3", reserved.case).into();
+    let entries = [
+        dated(future, "2999"),
+        dated(past, "2001"),
+        forge(&reserved.entries[1], &vendor.uri(), "add_note_to_case", taken),
+    ];
+    cluster.manager.stop().await;
+    cluster.manager.argv.push("--recover".into());
+    cluster.manager.start().await;
+    let client = cluster.manager.client(&vendor);
+    let mut liar = Peer::connect(&client, 3).await;
+    entries.iter().for_each(|entry| liar.read(&entry.case_id, Some(Chain::position_of(entry))));
+    liar.drain().await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "accept", "--yes"]));
+    entries.into_iter().for_each(|entry| liar.send(pb::replica_message::Kind::Offer(entry)));
+    cluster.manager.logs("ERROR", "older than the one before").await;
+    cluster.manager.logs("ERROR", "are the manager's").await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "release", "--discard-unsigned", "--yes"]));
+    for chain in [past, future, reserved] {
         assert_eq!(position(&client.act(&chain.case, note("goes on")).await.ledger_position).index, 2);
     }
 }
