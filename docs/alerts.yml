@@ -48,3 +48,17 @@ groups:
           severity: critical
         annotations:
           summary: "The manager waits for its operator. See `caseledger recovery status`."
+      - alert: ReplicaTroubled
+        expr: caseledger_troubled_cases > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A case is disputed, split or otherwise not following. See `caseledger node status`."
+      - alert: NodeNotScraped
+        expr: up{job="caseledger"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The node is down, or the scraper's token has ended. No other rule can fire."

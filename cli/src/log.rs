@@ -36,10 +36,12 @@ fn show(entry: Entry, wants_json: bool) -> Result<()> {
     if wants_json {
         return Ok(say_json(&Line::Entry(entry).to_json())?);
     }
-    let Summary { actor, did, text, knew, is_signed } = Summary::of(&entry);
-    let knew = knew
-        .filter(|knew| *knew != entry.index - 1)
-        .map_or(String::new(), |knew| format!(", having seen up to {knew}"));
+    let Summary { actor, did, text, knew, is_split, is_signed } = Summary::of(&entry);
+    let knew = match knew {
+        _ if is_split => ", having seen another history".into(),
+        Some(knew) if knew != entry.index - 1 => format!(", having seen up to {knew}"),
+        _ => String::new(),
+    };
     say!(
         "{:>5}  {}  {} {}{knew}{}",
         entry.index,

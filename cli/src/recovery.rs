@@ -53,10 +53,12 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Accept { case, confirmation, .. } => {
             let case_id = case.map(|case| case.to_string()).unwrap_or_default();
             let rests = before.unsigned.iter().filter(|rest| case.is_none() || rest.case_id == case_id);
-            let claimants = Vec::from_iter(BTreeSet::from_iter(rests.map(|rest| rest.actor.as_str()))).join(", ");
-            ensure!(!claimants.is_empty(), "no replica claims such entries; see `caseledger recovery status`");
+            let actors = Vec::from_iter(BTreeSet::from_iter(rests.map(|rest| rest.actor.clone())));
+            // The status lists only so many claims, and one that is named may lie beyond them.
+            ensure!(case.is_some() || !actors.is_empty(), "no replica claims entries that the manager has not signed");
+            let claimants = if actors.is_empty() { "whoever claims them".into() } else { actors.join(", ") };
             confirmation.ask(&format!("These entries rest on the word of {claimants}. Take them back for good?"))?;
-            client.manager().accept_unsigned(pb::AcceptUnsignedRequest { case_id }).await?.into_inner()
+            client.manager().accept_unsigned(pb::AcceptUnsignedRequest { case_id, actors }).await?.into_inner()
         }
         Command::Release { discard_unsigned, confirmation, .. } => {
             let (silent, incomplete) =

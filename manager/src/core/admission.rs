@@ -58,7 +58,7 @@ impl Manager {
     ) -> Result<(Entry, Option<Position>)> {
         let id = draft.case;
         self.end_embargo_if_due(id, now)?;
-        self.update_members_key(id, sender, now)?;
+        self.record_keys_due(id, sender, now)?;
         let is_operator = sender == self.base.actor();
         let case = self.base.store.case(id)?.ok_or_else(|| not_found(id))?;
         if is_operator && draft.takes_stamp() {

@@ -119,6 +119,9 @@ impl Manager {
     pub(super) fn handle_offer(&mut self, entry: &Entry, now: Now) -> Result<()> {
         // No later entry could be dated before it.
         if entry.received_at > now.wall + CLOCK_SKEW_MAX && self.unsigned_rest(entry.case)?.is_some() {
+            if self.log_allowance.take(now.uptime) {
+                tracing::warn!(case = %entry.case, "an unsigned entry dated {} is not taken, since it is {} here", entry.received_at, now.wall);
+            }
             return Ok(());
         }
         let Mended::Completed(manifests) = self.base.store.mend(entry, retry_key(entry))? else {

@@ -16,12 +16,12 @@ use caseledger_shared::{
     refusal,
     refusal::{Refusal, Result},
     require,
-    store::{Case, mentions_entry},
+    store::mentions_entry,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{Manager, duties::REPORTS_WAIT};
+use super::{Manager, duties::REPORTS_WAIT, keys::revoked_actors};
 
 const RECOVERY: &str = "recovery";
 /// These facts last as long as a recovery, so that any manager can release it: the nodes that have stated all their
@@ -107,6 +107,7 @@ impl Manager {
             self.recovery.reason = self.base.store.get(RECOVERY)?;
             self.base.set_muted(self.recovery.reason.is_some());
             self.links.close_all();
+            self.keys.rotations.clear();
             match &self.recovery.reason {
                 Some(reason) => tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`"),
                 None => self.expiries = self.base.store.expiries()?.into_iter().collect(),
@@ -131,19 +132,29 @@ impl Manager {
 
     pub(super) fn check_may_write(&mut self, case: CaseId, sender: &ActorId, now: Now) -> Result<()> {
         self.check_not_recovering()?;
-        if self.is_paused(case)? || self.may_lack_entries(case, now)? && !self.all_nodes_have_reported(case)? {
+        if self.is_paused(case)? || self.awaits_reports(case, Some(sender), now)? {
             let seat = self.base.store.case(case)?.and_then(|case| case.state.participant(sender));
             return Err(if seat.is_some_and(Participant::knows_of_case) { paused() } else { not_found(case) });
         }
         Ok(())
     }
 
-    /// Just after a start, whether a node could hold entries of the case that this log has lost unnoticed.
-    fn may_lack_entries(&mut self, id: CaseId, now: Now) -> Result<bool> {
-        let is_quiet = |case: &Case| case.received_at + QUIET_AFTER < now.wall;
-        Ok(now.uptime < self.started + TORN_WAIT
+    /// Just after a start, whether a node that has not reported could hold entries which this log has lost unnoticed.
+    pub(super) fn awaits_reports(&mut self, id: CaseId, asker: Option<&ActorId>, now: Now) -> Result<bool> {
+        let may_lack = now.uptime < self.started + TORN_WAIT
             && memchr::memmem::find(&self.recovery.torn, id.0.as_bytes()).is_some()
-            || now.uptime < self.started + REDIAL_WAIT && self.base.store.case(id)?.is_some_and(is_quiet))
+            || now.uptime < self.started + REDIAL_WAIT && self.is_quiet(id, asker, now)?;
+        Ok(may_lack && !self.all_nodes_have_reported(id)?)
+    }
+
+    /// For one that is cut off it goes by the cut-off, which shows nothing of what came after.
+    fn is_quiet(&mut self, id: CaseId, asker: Option<&ActorId>, now: Now) -> Result<bool> {
+        let Some(case) = self.base.store.case(id)? else { return Ok(false) };
+        let last = match asker.and_then(|asker| case.horizon(asker)).filter(|horizon| *horizon != case.tail) {
+            Some(cut_off) => self.base.store.entry(id, cut_off.index)?.received_at,
+            None => case.received_at,
+        };
+        Ok(last + QUIET_AFTER < now.wall)
     }
 
     /// Takes note of a node's position, for what it may have to give back.
@@ -201,13 +212,8 @@ impl Manager {
     /// Does what was put off, and has every replica state its position afresh.
     pub(super) fn resume(&mut self, now: Now) -> Result<()> {
         self.expiries = self.base.store.expiries()?.into_iter().collect();
-        let revoked: BTreeSet<_> = self
-            .base
-            .wallet()
-            .retained()
-            .filter(|manifest| manifest.is_revocation())
-            .map(|manifest| manifest.actor.clone())
-            .collect();
+        self.keys.rotations.clear();
+        let revoked = revoked_actors(self.base.wallet());
         let to_mend: BTreeSet<_> = self.base.store.cases_to_mend().collect();
         self.recovery.known.retain(|(case, _), _| to_mend.contains(case));
         for case in std::mem::take(&mut self.recovery.completed) {
@@ -247,9 +253,10 @@ impl Manager {
 
     /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included. It
     /// ends before the first entry in the manager's own name, which nothing proves.
-    pub fn accept_unsigned(&mut self, only: Option<CaseId>) -> Result<()> {
+    pub fn accept_unsigned(&mut self, only: Option<CaseId>, claimants: &[String]) -> Result<()> {
         let mut rests = self.recovery_progress()?.unsigned;
         rests.retain(|rest| only.is_none_or(|case| case == rest.case));
+        rests.retain(|rest| claimants.is_empty() || claimants.iter().any(|actor| actor == rest.actor.as_str()));
         rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
         let length =
             |rest: &UnsignedRest| i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index));

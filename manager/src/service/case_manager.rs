@@ -119,7 +119,7 @@ impl pb::node::case_manager_server::CaseManager for Service {
         let only =
             Some(&request.get_ref().case_id).filter(|case| !case.is_empty()).map(|case| case.parse()).transpose();
         let progress = self.operate(caller(&request)?, |manager, _| {
-            manager.accept_unsigned(only?).and_then(|()| manager.recovery_progress())
+            manager.accept_unsigned(only?, &request.get_ref().actors).and_then(|()| manager.recovery_progress())
         });
         Ok(Response::new(progress_to_wire(progress.await?)))
     }

@@ -154,6 +154,16 @@ impl Replica {
         })
     }
 
+    pub(super) fn own_warning(&mut self, case: CaseId) -> Result<Option<String>> {
+        Ok(match (self.condition(case)?, &self.link) {
+            (Condition::Following | Condition::Gap, LinkState::Down(why)) => {
+                Some(format!("This may be out of date: the link to the manager is down ({why})."))
+            }
+            (Condition::Following | Condition::Gap, _) => None,
+            (condition, _) => Some(format!("This replica's copy of the case is in doubt. {condition}.")),
+        })
+    }
+
     pub fn case_status(&mut self, case: CaseId) -> Result<CaseStatus> {
         let was_rewound = self.base.store.case(case)?.is_some_and(|case| case.generation > 0);
         let set_aside = if was_rewound { self.base.store.set_aside(case)? } else { Vec::new() };

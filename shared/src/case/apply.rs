@@ -83,6 +83,8 @@ impl CaseState {
         sender.into_iter().for_each(|seat| self.participants[seat].changes += 1);
         self.named.insert(act.id.clone(), named);
         self.milestones.push(entry.index);
+        // An Offer must not wait for one that has gone and may be invited back.
+        self.offer.take_if(|(_, target)| self.participants[*target].membership != Membership::Joined);
         self.settle_access(entry.position());
         self.settle_terms(entry.index);
         Ok(semantic)

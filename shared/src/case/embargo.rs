@@ -1,7 +1,7 @@
 //! The effects of acts on the embargo: proposal, consent, activation, revision, withdrawal and its end.
 
 use super::{
-    Act, CaseState, Consent, Participant, Version,
+    Act, CaseState, Consent, Membership, Participant, Version,
     machines::{Machine, PublicState, VersionState},
     state::{MANAGER, SeatNumber, Thing, VersionNumber},
     vocabulary::Verb,
@@ -115,7 +115,10 @@ impl CaseState {
             self.versions[before].state = VersionState::Superseded;
             if end <= self.versions[before].end {
                 self.versions[number].inherits = Some(before);
-                for signatory in self.participants.iter_mut().filter(|each| each.consent(before) == Consent::Agreed) {
+                let is_signatory = |each: &&mut Participant| {
+                    each.membership == Membership::Joined && each.consent(before) == Consent::Agreed
+                };
+                for signatory in self.participants.iter_mut().filter(is_signatory) {
                     signatory.consents.insert(number, Consent::Agreed);
                 }
             }

@@ -13,6 +13,8 @@ pub struct Summary {
     pub text: String,
     /// The index of the last entry that its sender had seen.
     pub knew: Option<i32>,
+    /// Whether its stamp has the index of the entry before, and another hash.
+    pub is_split: bool,
     /// Whether it has a proof. Without one, the manager vouches for it.
     pub is_signed: bool,
 }
@@ -71,8 +73,10 @@ impl Summary {
                     .map(|value| format!("\n{label} {}", cut(&link(value).unwrap_or(value.text().into()), 512))),
             );
         }
-        let (knew, is_signed) = (Act::stamp_of(entry).map(|stamp| stamp.index), activity.get("proof").is_some());
-        Self { actor: named("actor"), did: did.trim_end().into(), text, knew, is_signed }
+        let (stamp, is_signed) = (Act::stamp_of(entry), activity.get("proof").is_some());
+        let is_split = stamp.is_some_and(|stamp| stamp.index == entry.index - 1 && stamp != entry.predecessor());
+        let knew = stamp.map(|stamp| stamp.index);
+        Self { actor: named("actor"), did: did.trim_end().into(), text, knew, is_split, is_signed }
     }
 }
 

@@ -126,8 +126,9 @@ impl CaseState {
     /// The last version that bound `actor`, if it is no longer active and that embargo has ended.
     pub fn ended_embargo(&self, actor: &ActorId) -> Option<&Version> {
         let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
-        let was_in_force =
-            |version: &Version| matches!(version.state, VersionState::Superseded | VersionState::Terminated);
+        let was_in_force = |version: &Version| {
+            matches!(version.state, VersionState::Active | VersionState::Superseded | VersionState::Terminated)
+        };
         let signed =
             participant.consents.iter().filter(|(_, consent)| matches!(consent, Consent::Agreed | Consent::Withdrawn));
         let last = signed.map(|(number, _)| *number).rfind(|number| was_in_force(&self.versions[*number]))?;

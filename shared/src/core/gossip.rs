@@ -86,6 +86,9 @@ impl Base {
             Connection { actor, master, repairs, manifests, tombstones_sent, votes, walk, missed, wants, sender };
         // There is no dump of the wallet: whom this node knows is confidential, and a dump only grows.
         connection.send(self.identity.manifest());
+        if let Some(tombstone) = self.correction_of(self.identity.manifest()).filter(Manifest::is_revocation) {
+            connection.send(&tombstone);
+        }
         if self.service == Service::Replica && self.manager.master_key == master {
             self.announced.iter().for_each(|revocation| connection.send(revocation));
         }

@@ -101,9 +101,11 @@ pub fn invitation_view(case: CaseId, invitation: Invitation<'_>) -> pb::Invitati
         inviter: invitation.inviter.to_string(),
         roles: invitation.roles.iter().map(Role::to_string).collect(),
         content: invitation.message.into(),
-        // An invitee is shown the terms, and not who else is in the case.
+        // An invitee is shown the terms, and not who else is in the case. An id may name whoever chose it.
         embargo: invitation.embargo.map(embargo).map(|shown| match invitation.kind {
-            InvitationKind::Case => pb::Embargo { proposer: String::new(), invite_id: String::new(), ..shown },
+            InvitationKind::Case => {
+                pb::Embargo { id: String::new(), proposer: String::new(), invite_id: String::new(), ..shown }
+            }
             _ if shown.proposer != invitation.inviter.as_str() => pb::Embargo { proposer: String::new(), ..shown },
             _ => shown,
         }),

@@ -5,14 +5,15 @@ use std::{sync::Arc, time::Duration};
 use case_manager::core::{Manager, NewCase};
 use caseledger_shared::{
     chain::{CaseId, Position},
-    core::Core,
+    core::{Core, Purpose},
     refusal::{Reason, Result},
     serve::parse_submission,
+    trust::Manifest,
 };
 use caseledger_tests::note;
 use uuid::Uuid;
 
-use crate::world::{World, identity};
+use crate::world::{World, identity, key};
 
 const CASE: CaseId = CaseId(Uuid::from_u128(1));
 
@@ -105,4 +106,20 @@ fn a_published_rotation_is_recorded_once_the_cases_nodes_have_reported() {
         .for_each(|site| site.machine.identity = identity(0, 2));
     world.idle(1);
     assert_eq!([publish(&mut world), publish(&mut world)], [1, 1]);
+}
+
+#[test]
+fn a_revocation_waits_for_reports_too_and_outlasts_another_start() {
+    let mut world = World::with_case();
+    world.idle(61);
+    world.restart_manager();
+    let (owner, now) = (world.organisations[0].actor().clone(), world.now);
+    world.manager_core().accept_published(&Manifest::revocation(owner.clone(), &key(0, 0)).unwrap(), now).unwrap();
+    assert!(world.manager_core().key_of(&owner, Purpose::Ledger).is_err());
+    world.manager.commit();
+    world.restart_manager();
+    world.pass_time(Duration::from_secs(4));
+    assert_eq!(world.tail().index, 0);
+    world.pass_time(Duration::from_secs(1));
+    assert_eq!(world.tail().index, 1);
 }

@@ -71,6 +71,7 @@ async fn a_version_that_is_over_takes_no_answers_even_with_a_fresh_stamp() {
 #[tokio::test]
 async fn a_revision_keeps_consent_only_if_it_ends_no_later() {
     let (cluster, case, owner, guest, _) = embargoed().await;
+    let first_end = owner.case(&case).await.embargo.unwrap().end_time;
     let (prompt, slow) = (cluster.enrol("prompt").await, cluster.enrol("slow").await);
     let invites = [owner.act(&case, invite(&prompt)).await.id, owner.act(&case, invite(&slow)).await.id];
     owner.act(&case, propose("shorter", days(10))).await;
@@ -81,7 +82,7 @@ async fn a_revision_keeps_consent_only_if_it_ends_no_later() {
     owner.act(&case, propose("longer", days(11))).await;
     owner.act(&case, on("Add", "longer")).await;
     let client = cluster.manager.client(&slow);
-    assert_eq!(client.invitation(pb::InvitationKind::Case).await.embargo.unwrap().id, "first");
+    assert_eq!(client.invitation(pb::InvitationKind::Case).await.embargo.unwrap().end_time, first_end);
     assert_eq!(client.act(&case, on("Accept", &invites[1])).await.ledger_position, None);
     for org in [&guest, &prompt, &slow] {
         assert!(!participant(&owner, &case, org).await.active);
@@ -163,4 +164,39 @@ async fn an_embargo_ends_once_at_its_time_even_if_that_passes_during_downtime() 
         );
         client.reaches(&case, chain.tail()).await;
     }
+}
+
+#[tokio::test]
+async fn one_that_has_gone_is_told_only_of_the_end_of_the_last_embargo_that_it_agreed_to() {
+    let (_cluster, case, owner, _, guest) = embargoed().await;
+    owner.act(&case, on("Remove", "first")).await;
+    guest.act(&case, propose("second", days(30))).await;
+    owner.act(&case, on("Add", "second")).await;
+    guest.act(&case, on("Leave", &case)).await;
+    assert_eq!(guest.invitations().await.ended_embargoes, []);
+    owner.act(&case, propose("unseen", days(20))).await;
+    owner.act(&case, on("Add", "unseen")).await;
+    assert_eq!(guest.invitations().await.ended_embargoes, []);
+    owner.act(&case, on("Remove", "unseen")).await;
+    assert_eq!(
+        guest.invitations().await.ended_embargoes,
+        [pb::EndedEmbargo { case_id: case, embargo_id: "second".into() }]
+    );
+}
+
+#[tokio::test]
+async fn an_offer_lapses_with_its_targets_removal_and_an_invitee_sees_no_embargo_id() {
+    let (_cluster, case, owner, org, guest) = embargoed().await;
+    let offer = owner.act(&case, json!({"type": "Offer", "object": case, "target": org.uri()})).await.id;
+    owner.act(&case, on("Remove", &org.uri())).await;
+    let again = owner.act(&case, invite(&org)).await.id;
+    let shown = guest.invitation(pb::InvitationKind::Case).await.embargo.unwrap();
+    assert_eq!((shown.id.as_str(), shown.terms.as_str()), ("", "the terms"));
+    guest.act(&case, on("Accept", &again)).await;
+    assert_refused(
+        guest.try_act(&case, on("Accept", &offer)).await,
+        Code::FailedPrecondition,
+        "WRONG_STATE",
+        "not open",
+    );
 }

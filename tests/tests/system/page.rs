@@ -177,3 +177,19 @@ async fn a_browser_signs_in_and_sees_new_notes_until_its_actor_is_removed() {
     browser.call("Network.clearBrowserCookies", json!({}));
     assert!(!browser.shows("not signed in").await.contains("watched"));
 }
+
+#[tokio::test]
+async fn a_page_shows_a_stamp_from_another_history_and_a_lost_link() {
+    let (mut cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (chain, replica) = (Chain::with_notes(&direct, 1).await, cluster.replica(&vendor).await);
+    let mut split = note("stamped elsewhere");
+    split["ledgerPosition"] = serde_json::json!({"logIndex": 1, "entryHash": chain.at(0).hash});
+    let tail = position(&direct.submit(&chain.case, &split).await.unwrap().ledger_position);
+    let client = replica.client(&vendor);
+    client.reaches(&chain.case, tail).await;
+    let session = replica.sign_in(&Node::sign_in_link(&client).await.unwrap()).await;
+    let page = async || replica.page(&session, &chain.case).await.into_body();
+    assert!(page().await.contains("had seen another history") && !page().await.contains("out of date"));
+    cluster.manager.stop().await;
+    eventually("the page warns", async || page().await.contains("This may be out of date")).await;
+}

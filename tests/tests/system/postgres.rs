@@ -195,7 +195,8 @@ async fn nothing_acknowledged_is_lost_when_managers_and_the_database_fail() {
             managers.iter().for_each(|manager| manager.signal(Signal::STOP));
             database.hold_commits(false);
             let fourth = database.manager(&cluster, "fourth").started().await;
-            fourth.client(&vendor).act(&probe, note("past a silent turn")).await;
+            let client = fourth.client(&vendor);
+            until("it writes", async || client.try_act(&probe, note("past a silent turn")).await.ok()).await;
             managers.iter().for_each(|manager| manager.signal(Signal::CONT));
         } else {
             // The commit stands, and its manager never hears so.

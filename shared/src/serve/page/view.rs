@@ -111,6 +111,7 @@ fn entry(case: &pb::Case, (number, time, summary): &(i32, Time, Summary)) -> Mar
                 (to_the_second(&time.to_string())) " "
                 @match summary.knew {
                     None => span.tag { "had seen no entry" },
+                    Some(_) if summary.is_split => span.tag.warn { "had seen another history" },
                     Some(knew) if knew == number - 1 => span.tag { "had seen all before" },
                     Some(knew) if knew >= *number => span.tag.warn { "claims to have seen up to " (knew) },
                     Some(knew) => span.tag.warn { "had seen up to " (knew) ", not the " (i64::from(*number) - 1 - i64::from(knew)) " after" },
@@ -124,10 +125,17 @@ fn entry(case: &pb::Case, (number, time, summary): &(i32, Time, Summary)) -> Mar
     }
 }
 
-pub fn case(viewer: &ActorId, case: &pb::Case, entries: &[(i32, Time, Summary)], now: Time) -> Markup {
+pub fn case(
+    viewer: &ActorId,
+    case: &pb::Case,
+    warning: Option<&str>,
+    entries: &[(i32, Time, Summary)],
+    now: Time,
+) -> Markup {
     let tail = index(&case.ledger_position);
     let is_newest = entries.last().is_some_and(|(last, ..)| *last == tail);
     let body = html! {
+        @if let Some(warning) = warning { p.card.warn role="alert" { (plain(warning)) } }
         div.cards {
             @if let Some(in_force) = &case.embargo { (embargo("Embargo", in_force, now)) }
             @else { section.card { span.soft { "Embargo" } strong { @if case.embargo_state == "EXITED" { "ended" } @else { "none" } } } }
