@@ -49,12 +49,13 @@ groups:
         annotations:
           summary: "The manager waits for its operator. See `caseledger recovery status`."
       - alert: ReplicaTroubled
-        expr: caseledger_troubled_cases > 0
+        # Some cases stay troubled for good, so this looks at the rise.
+        expr: delta(caseledger_troubled_cases[1h]) > 0
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: "A case is disputed, split or otherwise not following. See `caseledger node status`."
+          summary: "A case has become disputed or split, or has otherwise stopped following. See `caseledger node status`."
       - alert: NodeNotScraped
         expr: up{job="caseledger"} == 0
         for: 5m

@@ -29,10 +29,13 @@ pub(super) struct Keys {
 impl Keys {
     /// The last run may have ended while a revocation had to wait.
     pub fn new(wallet: &Wallet) -> Self {
-        Self { rotations: BTreeMap::new(), unrecorded: revoked_actors(wallet), retry_at: Duration::ZERO }
+        let mut unrecorded = revoked_actors(wallet);
+        unrecorded.retain(|actor| wallet.of_actor(actor).is_some_and(Manifest::is_revocation));
+        Self { rotations: BTreeMap::new(), unrecorded, retry_at: Duration::ZERO }
     }
 }
 
+/// With those that have come back under a new master.
 pub(super) fn revoked_actors(wallet: &Wallet) -> BTreeSet<ActorId> {
     wallet.retained().filter(|manifest| manifest.is_revocation()).map(|manifest| manifest.actor.clone()).collect()
 }
@@ -46,17 +49,21 @@ impl Manager {
             actors.append(&mut self.keys.unrecorded);
         }
         for actor in actors {
-            let is_revoked = self.enrolled_manifest(&actor).is_some_and(Manifest::is_revocation);
             for (_, case) in self.base.store.cases_of(&actor, "", usize::MAX)? {
-                if is_revoked && self.awaits_reports(case, None, now)? {
-                    self.keys.unrecorded.insert(actor.clone());
-                    self.keys.retry_at = now.uptime + RETRY_AFTER;
-                } else {
-                    self.update_key(case, &actor, now)?;
-                }
+                self.record_master(case, &actor, now)?;
             }
         }
         Ok(())
+    }
+
+    pub(super) fn record_master(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
+        let is_revoked = self.enrolled_manifest(actor).is_some_and(Manifest::is_revocation);
+        if is_revoked && self.newer_manifest(id, actor)?.is_some() && self.awaits_reports(id, None, now)? {
+            self.keys.unrecorded.insert(actor.clone());
+            self.keys.retry_at = now.uptime + RETRY_AFTER;
+            return Ok(());
+        }
+        self.update_key(id, actor, now)
     }
 
     /// Records what must come before an act of the sender's.
@@ -91,19 +98,21 @@ impl Manager {
     }
 
     /// Brings what an open case holds of the actor's keys up to the wallet.
-    pub(super) fn update_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
-        loop {
-            let (store, wallet) = self.base.store_and_wallet();
-            let case = store.case(id)?.filter(|case| !case.state.closed && case.incomplete.is_none());
-            let Some(held) = case.and_then(|case| case.state.participant(actor)?.manifest.as_ref()) else {
-                return Ok(());
-            };
-            let newer = match held.is_revocation() {
-                false => wallet.of_master(&held.master_key).filter(|retained| retained.sequence > held.sequence),
-                true => wallet.of_actor(actor).filter(|successor| !successor.is_revocation()),
-            };
-            let Some(newer) = newer.cloned() else { return Ok(()) };
+    fn update_key(&mut self, id: CaseId, actor: &ActorId, now: Now) -> Result<()> {
+        while let Some(newer) = self.newer_manifest(id, actor)? {
             self.write_duty(id, &Duty::UpdateKey(newer), now)?;
         }
+        Ok(())
+    }
+
+    fn newer_manifest(&mut self, id: CaseId, actor: &ActorId) -> Result<Option<Manifest>> {
+        let (store, wallet) = self.base.store_and_wallet();
+        let case = store.case(id)?.filter(|case| !case.state.closed && case.incomplete.is_none());
+        let held = case.and_then(|case| case.state.participant(actor)?.manifest.as_ref());
+        let newer = held.and_then(|held| match held.is_revocation() {
+            false => wallet.of_master(&held.master_key).filter(|retained| retained.sequence > held.sequence),
+            true => wallet.of_actor(actor).filter(|successor| !successor.is_revocation()),
+        });
+        Ok(newer.cloned())
     }
 }

@@ -218,7 +218,7 @@ impl Manager {
         self.recovery.known.retain(|(case, _), _| to_mend.contains(case));
         for case in std::mem::take(&mut self.recovery.completed) {
             for actor in &revoked {
-                self.update_key(case, actor, now)?;
+                self.record_master(case, actor, now)?;
             }
             self.do_duties(case, now)?;
         }
@@ -257,6 +257,7 @@ impl Manager {
         let mut rests = self.recovery_progress()?.unsigned;
         rests.retain(|rest| only.is_none_or(|case| case == rest.case));
         rests.retain(|rest| claimants.is_empty() || claimants.iter().any(|actor| actor == rest.actor.as_str()));
+        require!(only.is_none() || !rests.is_empty(), WrongState, "no replica claims unsigned entries of that case");
         rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
         let length =
             |rest: &UnsignedRest| i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index));

@@ -90,10 +90,14 @@ impl CaseState {
             "this embargo version is {} and takes no more answers; `ListInvitations` shows those that do",
             version.state
         );
+        let mut consent = if verb == Verb::Accept { Consent::Agreed } else { Consent::Declined };
         if verb == Verb::Reject && self.in_force == Some(number) {
             self.check_may_dissent(sender)?;
+            // The state must go on showing that this version once bound it.
+            if matches!(self.participants[sender].consent(number), Consent::Agreed | Consent::Withdrawn) {
+                consent = Consent::Withdrawn;
+            }
         }
-        let consent = if verb == Verb::Accept { Consent::Agreed } else { Consent::Declined };
         self.participants[sender].consents.insert(number, consent);
         Ok(())
     }

@@ -47,6 +47,8 @@ impl Base {
         {
             self.has_access_changed = true;
             if manifest.is_revocation() {
+                // The other node may stop before all the actor's cases have recorded it.
+                self.rebound.push(manifest.actor.clone());
                 self.relay_revocation(&manifest)?;
             }
         } else if let Some(master) = name.strip_prefix(LISTED)

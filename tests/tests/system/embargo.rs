@@ -172,8 +172,10 @@ async fn one_that_has_gone_is_told_only_of_the_end_of_the_last_embargo_that_it_a
     owner.act(&case, on("Remove", "first")).await;
     guest.act(&case, propose("second", days(30))).await;
     owner.act(&case, on("Add", "second")).await;
-    guest.act(&case, on("Leave", &case)).await;
-    assert_eq!(guest.invitations().await.ended_embargoes, []);
+    for parting in [on("Reject", "second-invite"), on("Accept", "second-invite"), on("Leave", &case)] {
+        guest.act(&case, parting).await;
+        assert_eq!(guest.invitations().await.ended_embargoes, []);
+    }
     owner.act(&case, propose("unseen", days(20))).await;
     owner.act(&case, on("Add", "unseen")).await;
     assert_eq!(guest.invitations().await.ended_embargoes, []);
