@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use caseledger_shared::{chain::ActorId, export::Line, serve::identity_files::read_manifest, trust::PublicKey};
 use rayon::prelude::*;
 
@@ -93,8 +93,9 @@ fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<
 
 pub fn run(args: Args) -> Result<()> {
     let pins = args.pin.iter().map(|pin| read_pin(pin)).collect::<Result<BTreeSet<_>>>()?;
-    let (audit, last_entry) =
-        audit(&mut input::open(&args.file)?, &pins.iter().map(|(_, master, floor)| (*master, *floor)).collect())?;
+    let floors = pins.iter().map(|(_, master, floor)| (*master, *floor)).collect();
+    // The checks are the nodes' own, but no node has refused anything: a refusal's exit code must not come through.
+    let (audit, last_entry) = audit(&mut input::open(&args.file)?, &floors).map_err(|fault| anyhow!("{fault:#}"))?;
     let pins: BTreeSet<_> = pins.into_iter().map(|(actor, master, _)| (actor, master)).collect();
     let (tail, signed) = (audit.tail, audit.manager_signed());
     ensure!(tail.index >= 0, "the export has no entries");

@@ -166,3 +166,13 @@ async fn an_export_under_write_load_and_one_by_a_removed_participant_verify() {
     };
     tokio::join!(load, exports);
 }
+
+#[test]
+fn an_export_that_does_not_verify_exits_1_whichever_check_fails() {
+    let (folder, text) = (tempfile::tempdir().unwrap(), include_str!("../../formats/v1/export.jsonl"));
+    for (member, cause) in [("published", "does not follow"), ("receivedAt", "hashes to")] {
+        let altered = text.replacen(&format!(r#""{member}":"202"#), &format!(r#""{member}":"201"#), 1);
+        let (code, said) = fail(&mut verify(folder.path(), &altered));
+        assert!(code == 1 && said.contains("line 2") && said.contains(cause), "{member}: {code} {said}");
+    }
+}
