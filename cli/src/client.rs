@@ -208,13 +208,18 @@ impl Client {
         Ok(case)
     }
 
+    /// Of this case, or with no id of all.
+    pub async fn replica_status(&self, case_id: &str, troubled_only: bool) -> Result<pb::GetStatusResponse> {
+        let request = |page_token| pb::GetStatusRequest { case_id: case_id.into(), troubled_only, page_token };
+        let fetch = async |token| Ok(self.replica().get_status(request(token)).await?.into_inner());
+        all_pages(fetch, |page| &mut page.next_page_token).await
+    }
+
     /// The cases that a replica goes on showing, although it no longer trusts or follows them: this one, or with no id
     /// all. A manager has no such call.
     pub async fn troubles(&self, case_id: &str) -> Vec<pb::CaseStatus> {
         use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
-        let request = |page_token| pb::GetStatusRequest { case_id: case_id.into(), troubled_only: true, page_token };
-        let fetch = async |token| Ok(self.replica().get_status(request(token)).await?.into_inner());
-        let mut statuses = all_pages(fetch, |page| &mut page.next_page_token).await.unwrap_or_default().cases;
+        let mut statuses = self.replica_status(case_id, true).await.unwrap_or_default().cases;
         statuses.retain(|status| matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager));
         statuses
     }

@@ -44,9 +44,7 @@ pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Status { all, server } => {
             let client = Client::connect(&server).await?;
-            let request = |page_token| pb::GetStatusRequest { troubled_only: !all, page_token, case_id: String::new() };
-            let fetch = async |token| Ok(client.replica().get_status(request(token)).await?.into_inner());
-            match all_pages(fetch, |page| &mut page.next_page_token).await {
+            match client.replica_status("", !all).await {
                 Err(error) if error.downcast_ref().map(Status::code) == Some(Code::Unimplemented) => {
                     manager_status(&client).await
                 }

@@ -3,10 +3,9 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use caseledger_proto as pb;
-use caseledger_shared::{chain::Time, serve::process::now};
 use caseledger_shared::{
-    chain::{Entry, EntryFields},
-    serve::wire::entry_to_wire,
+    chain::{Entry, EntryFields, Time},
+    serve::{process::now, wire::entry_to_wire},
 };
 use caseledger_tests::*;
 use tonic::Code;
