@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use caseledger_shared::{
-    core::damage_name,
     serve::PAGE_BYTES,
     store::{Folder, Store},
 };
@@ -37,8 +36,8 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
     if !findings.torn.is_empty() {
         _ = say!("The last batch is torn. The node will set its {} bytes aside when it starts.", findings.torn.len());
     }
-    for (from, to) in findings.damage {
-        let is_known = store.get::<u64>(&damage_name(from))?.is_some();
+    for damage in findings.damage {
+        let (from, to, is_known) = (damage.from, damage.to, store.has_dealt_with(&damage)?);
         faults += usize::from(!is_known);
         _ = say!(
             "The log is damaged from {from} to {to}{}.",

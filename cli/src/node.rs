@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use caseledger_proto as pb;
-use caseledger_shared::refusal::plain;
+use caseledger_shared::{chain::ActorId, refusal::plain};
 use tonic::{Code, Status};
 
 use crate::{
     client::{CaseArgs, Client, ServerArgs, all_pages, reach},
     output::{Confirmation, condition, counted, index, json, say, short_id, short_time, table},
+    recovery,
 };
 
 /// See how a node is doing, and settle what it cannot settle itself
@@ -27,6 +28,15 @@ pub enum Command {
         case: CaseArgs,
         #[command(flatten)]
         confirmation: Confirmation,
+    },
+    /// Have a manager no longer wait for an actor after a start, since that actor runs no replica any more
+    Forget {
+        /// The actor's URI
+        actor: ActorId,
+        #[command(flatten)]
+        confirmation: Confirmation,
+        #[command(flatten)]
+        server: ServerArgs,
     },
 }
 
@@ -64,6 +74,15 @@ pub async fn run(command: Command) -> Result<()> {
                 .map_err(only_at("replica"))?;
             Ok(say!("The replica follows the manager again. `caseledger export` still has the evidence.")?)
         }
+        Command::Forget { actor, confirmation, server } => {
+            let client = Client::connect(&server).await?;
+            confirmation.ask(&format!(
+                "Go on without {actor}? A rollback that only its replicas could show will go unnoticed."
+            ))?;
+            let request = pb::ForgetWitnessRequest { actor: actor.to_string() };
+            let status = client.manager().forget_witness(request).await.map_err(only_at("manager"))?.into_inner();
+            if client.wants_json { json(&status) } else { recovery::show(&status) }
+        }
     }
 }
 
@@ -83,6 +102,9 @@ fn replica_status(client: &Client, status: pb::GetStatusResponse) -> Result<()> 
     }
     let link = status.link().as_str_name().trim_start_matches("LINK_STATE_").to_lowercase();
     say!("The replica {} at {} is {link}. {}", plain(&status.node_id), client.url, plain(&status.link_error))?;
+    if !status.clock_warning.is_empty() {
+        say!("Warning: {}.", plain(&status.clock_warning))?;
+    }
     let pb::GetStatusResponse { entries_held, rejects, faults, repairs, .. } = status;
     say!("Since its start: {entries_held} entries held, {rejects} Rejects, {faults} faults, {repairs} repairs.")?;
     if status.cases.is_empty() {

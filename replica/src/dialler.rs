@@ -2,11 +2,12 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use caseledger_proto::{self as pb, trust_client::TrustClient};
 use caseledger_shared::{
     chain::ActorId,
     core::Core,
+    refusal::{Reason, Refusal},
     serve::{
         Node,
         dial::{Authorized, DIAL_TIMEOUT, authorized, connect_proven, redial_waits, status_error},
@@ -20,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Endpoint;
+use tonic::{Status, transport::Endpoint};
 
 use crate::core::Replica;
 
@@ -37,6 +38,14 @@ pub struct Trusted {
     /// The identity whose token the connection carries.
     pub own: Identity,
     peer: Manifest,
+}
+
+/// The failure of the first call with a token that was only just made.
+pub fn new_token_error(status: Status) -> anyhow::Error {
+    if Refusal::of_status(&status).is_some_and(|refusal| refusal.reason == Reason::TokenExpired) {
+        return anyhow!("the clocks differ: the other node's is so far ahead that a new token has expired there");
+    }
+    status_error(status)
 }
 
 impl Dialler {
@@ -86,7 +95,7 @@ impl Dialler {
             let incoming = TrustClient::new(connection.channel.clone())
                 .gossip(ReceiverStream::new(sent))
                 .await
-                .map_err(status_error)?;
+                .map_err(new_token_error)?;
             converse(self.node.clone(), &connection.peer, incoming.into_inner(), outgoing, |batch| batch)
                 .await
                 .map_err(status_error)?;

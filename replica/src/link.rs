@@ -23,7 +23,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Streaming, transport::Endpoint};
 
-use crate::dialler::{Dialler, Trusted};
+use crate::dialler::{Dialler, Trusted, new_token_error};
 
 /// A link that has stood this long was healthy, and is dialled again at once.
 const HEALTHY_AFTER: Duration = Duration::from_millis(500);
@@ -126,14 +126,14 @@ impl Link {
         let responses = timeout(DIAL_TIMEOUT, client.sync(ReceiverStream::new(sent)))
             .await
             .context("the manager does not answer")?;
-        Ok(Connection { manager, requests, responses: responses.map_err(status_error)?.into_inner() })
+        Ok(Connection { manager, requests, responses: responses.map_err(new_token_error)?.into_inner() })
     }
 
     /// Returns when the link is to be renewed, or fails.
     async fn converse(&self, Connection { manager, requests, mut responses }: Connection) -> Result<()> {
         let node = &self.dialler.node;
         let reopened = node.reopened();
-        let hello = node.step(|replica, now| replica.link_opened(now));
+        let hello = node.step(|replica, now| replica.link_opened(now))?;
         requests.send(pb::SyncRequest { hello: Some(hello.into()), messages: Vec::new() }).await?;
         let sending = async {
             loop {

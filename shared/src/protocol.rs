@@ -2,7 +2,7 @@
 
 use crate::{
     case::{Draft, Received},
-    chain::{CaseId, Entry, NodeId, Position, Seed, Standing},
+    chain::{CaseId, Entry, NodeId, Position, Seed, Standing, Time},
     refusal::{Refusal, Result},
     trust::{SecretKey, UncheckedManifest, UncheckedValidation},
 };
@@ -45,11 +45,29 @@ impl From<Draft> for Submission {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+/// Says how far the manager's log had got, in a form that only the manager can read. A replica keeps it, and shows it
+/// again on its next link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HeadToken(pub Vec<u8>);
+
+impl HeadToken {
+    pub const BYTES_MAX: usize = 512;
+}
+
+#[derive(Clone, Debug)]
 pub struct Hello {
     pub node: NodeId,
     /// How many Reads the replica opens with.
     pub cases_held: u32,
+    /// The newest that it has: at most [`Hello::HEAD_TOKENS_MAX`].
+    pub head_tokens: Vec<HeadToken>,
+    /// The replica's wall clock. One that leaves it out is sent neither head tokens nor the manager's clock.
+    pub clock: Option<Time>,
+}
+
+impl Hello {
+    /// After a start, a replica cannot tell which is newer: the one in its log, or the one beside it.
+    pub const HEAD_TOKENS_MAX: usize = 2;
 }
 
 /// A replica's durable tail in a case; none if it has no seed.
@@ -87,6 +105,8 @@ pub enum ToManager {
     Fetch(Fetch),
     /// An entry that the manager has asked for.
     Offer(Box<Entry>),
+    /// The replica's wall clock, in answer to the manager's.
+    Clock(Time),
 }
 
 impl ToManager {
@@ -128,6 +148,10 @@ pub enum ToReplica<Entries = Announced> {
         number: u64,
         results: Vec<Result<Receipt>>,
     },
+    /// It covers all that follows it, up to the next.
+    HeadToken(HeadToken),
+    /// The time that the manager believes.
+    Clock(Time),
 }
 
 /// An entry whose hash recomputes, or the case and the fault of one that does not.

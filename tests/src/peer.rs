@@ -28,12 +28,14 @@ impl Peer {
     }
 
     pub async fn connect_as(client: &Client, node: &str, cases_held: u32) -> Self {
-        let (requests, sent) = mpsc::unbounded_channel();
-        requests
-            .send(pb::SyncRequest { hello: Some(pb::Hello { node_id: node.into(), cases_held }), messages: Vec::new() })
-            .unwrap();
+        Self::greet(client, pb::Hello { node_id: node.into(), cases_held, ..Default::default() }).await
+    }
+
+    pub async fn greet(client: &Client, hello: pb::Hello) -> Self {
+        let (node, (requests, sent)) = (hello.node_id.clone(), mpsc::unbounded_channel());
+        requests.send(pb::SyncRequest { hello: Some(hello), messages: Vec::new() }).unwrap();
         let responses = client.manager().sync(UnboundedReceiverStream::new(sent)).await.unwrap().into_inner();
-        Self { node: node.into(), requests, responses, arrived: VecDeque::new() }
+        Self { node, requests, responses, arrived: VecDeque::new() }
     }
 
     pub fn send(&self, kind: Up) {
@@ -90,6 +92,8 @@ impl Peer {
             Down::ReadAnswer(answer) => format!("{:?}", answer.standing()),
             Down::Fetch(_) => "fetch".into(),
             Down::Reseed(_) => "reseed".into(),
+            Down::HeadToken(_) => "head token".into(),
+            Down::Clock(_) => "clock".into(),
             Down::Results(results) => match &results.results[0].outcome {
                 Some(pb::submit_result::Outcome::Receipt(receipt)) => format!("receipt {:?}", receipt.standing()),
                 refusal => format!("{refusal:?}"),

@@ -10,7 +10,7 @@ use caseledger_shared::{
     store::RetryKey,
 };
 
-use super::{Manager, appending::seal};
+use super::{Manager, appending::seal, gate::Permit};
 
 impl Manager {
     /// Judges the acts in order. `link` is the one that they came over, if a node forwarded them.
@@ -30,7 +30,8 @@ impl Manager {
 
     fn submit_one(&mut self, sender: &ActorId, stamper: Option<LinkId>, draft: Draft, now: Now) -> Result<Receipt> {
         let (case, stamp, retry) = (draft.case, draft.act.stamp, RetryKey::new(sender, &draft.act.id));
-        self.check_may_write(case, sender, now)?;
+        self.record_new_masters(now)?;
+        let permit = self.permit_for(sender, case, now)?;
         if let Some(first) = self.base.store.retried(retry, &draft.act.id)? {
             require!(
                 first.case == case && draft.repeats(&first.payload),
@@ -41,7 +42,7 @@ impl Manager {
             let stamp = Act::stamp_of(&first);
             return self.receipt(sender, first, stamp, true);
         }
-        let admitted = self.admit(sender, draft, retry, now);
+        let admitted = self.admit(&permit, sender, draft, retry);
         // The stamp is a statement of position whatever becomes of the act, and never decides what does.
         _ = stamp.map(|stamp| self.handle_stamp(case, sender, stamper, stamp, now));
         let (entry, recorded) = admitted?;
@@ -51,21 +52,21 @@ impl Manager {
     /// Returns the act's entry, and the stamp that it records.
     fn admit(
         &mut self,
+        permit: &Permit,
         sender: &ActorId,
         mut draft: Draft,
         retry: RetryKey,
-        now: Now,
     ) -> Result<(Entry, Option<Position>)> {
         let id = draft.case;
-        self.end_embargo_if_due(id, now)?;
-        self.record_keys_due(id, sender, now)?;
+        self.end_embargo_if_due(permit)?;
+        self.update_members_key(permit, sender)?;
         let is_operator = sender == self.base.actor();
         let case = self.base.store.case(id)?.ok_or_else(|| not_found(id))?;
         if is_operator && draft.takes_stamp() {
             draft.stamp(case.tail)?;
         }
         let (semantic, tail, received_at) =
-            (case.state.classify(&draft.act)?, case.tail, now.wall.max(case.received_at));
+            (case.state.classify(&draft.act)?, case.tail, permit.time().max(case.received_at));
         require!(
             !(is_operator && case.state.is_managers_own(&draft.act)),
             NotAllowed,
@@ -80,8 +81,8 @@ impl Manager {
         }
         id.check_ids_of(&draft.act)?;
         let (entry, act) = seal(semantic, draft, tail, received_at)?;
-        if self.append(&entry, &act, Some(retry))? {
-            self.do_duties(id, now)?;
+        if self.append(permit, &entry, &act, Some(retry))? {
+            self.do_duties(permit)?;
         }
         Ok((entry, act.stamp))
     }

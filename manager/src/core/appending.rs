@@ -1,14 +1,14 @@
-//! Putting an entry at the end of a case's chain.
+//! Putting an entry at the end of a case's chain, and signing it. Both take the gate's permit.
 
 use caseledger_shared::{
     case::{Act, Draft, Semantic},
-    chain::{CaseId, Entry, EntryFields, Position, Time},
+    chain::{CaseId, Entry, EntryFields, Now, Position, Time},
     refusal,
     refusal::Result,
     store::RetryKey,
 };
 
-use super::Manager;
+use super::{Manager, gate::Permit};
 
 /// The entry that holds `draft` and follows `tail`.
 pub(super) fn seal(semantic: Semantic, draft: Draft, tail: Position, received_at: Time) -> Result<(Entry, Act)> {
@@ -27,9 +27,30 @@ pub(super) fn seal(semantic: Semantic, draft: Draft, tail: Position, received_at
 
 impl Manager {
     /// Returns whether the case's state changed.
-    pub(super) fn append(&mut self, entry: &Entry, act: &Act, retry: Option<RetryKey>) -> Result<bool> {
+    pub(super) fn append(
+        &mut self,
+        permit: &Permit,
+        entry: &Entry,
+        act: &Act,
+        retry: Option<RetryKey>,
+    ) -> Result<bool> {
+        debug_assert_eq!(permit.case(), entry.case);
         let changes_state = self.base.store.append(entry, act, retry)?;
         self.follow_case(entry.case, changes_state).map(|()| changes_state)
+    }
+
+    pub(super) fn sign_what_is_due(&mut self, now: Now) -> Result<()> {
+        // The cases stay due until the gate opens.
+        if !self.is_gate_open() {
+            return Ok(());
+        }
+        for (case, position) in self.base.due_to_sign(now)? {
+            match self.permit(case, now)? {
+                Some(permit) => self.base.sign(permit.case(), position)?,
+                None => self.base.put_off_signing(case),
+            }
+        }
+        Ok(())
     }
 
     /// Does what follows from a new entry, whichever manager wrote it.
@@ -39,6 +60,10 @@ impl Manager {
             self.links.follow_participants(&case.state);
         }
         self.links.case_moved(id);
+        if changes_state {
+            // Another manager may have taken the case's last missing entry back.
+            self.links.resume_case(id);
+        }
         Ok(())
     }
 }

@@ -1,66 +1,64 @@
 //! The entries that the manager writes of its own accord. Those that follow from an act join its batch.
 
-use std::time::Duration;
-
 use caseledger_shared::{
     case::{Duty, not_found},
-    chain::{CaseId, Now},
+    chain::Now,
     refusal::Result,
 };
 
-use super::{Manager, appending::seal};
-
-/// After a start, an entry that no act calls for waits this long for the case's nodes. One of them may hold entries that
-/// this log lacks, such as an embargo's extension.
-pub(super) const REPORTS_WAIT: Duration = Duration::from_secs(30);
+use super::{Manager, appending::seal, gate::Permit};
 
 impl Manager {
-    pub(super) fn do_duties(&mut self, id: CaseId, now: Now) -> Result<()> {
+    pub(super) fn do_duties(&mut self, permit: &Permit) -> Result<()> {
         loop {
             let (store, wallet) = self.base.store_and_wallet();
-            match store
-                .case(id)?
-                .filter(|case| case.incomplete.is_none())
-                .and_then(|case| case.state.next_duty(|actor| wallet.of_actor(actor).cloned()))
-            {
-                Some(duty) => self.write_duty(id, &duty, now)?,
+            let case = store.case(permit.case())?;
+            match case.and_then(|case| case.state.next_duty(|actor| wallet.of_actor(actor).cloned())) {
+                Some(duty) => self.write_duty(permit, &duty)?,
                 None => return Ok(()),
             }
         }
     }
 
-    pub(super) fn write_duty(&mut self, id: CaseId, duty: &Duty, now: Now) -> Result<()> {
-        let case = self.base.store.case(id)?.ok_or_else(|| not_found(id))?;
-        let received_at = now.wall.max(case.received_at);
+    pub(super) fn write_duty(&mut self, permit: &Permit, duty: &Duty) -> Result<()> {
+        let case = self.base.store.case(permit.case())?.ok_or_else(|| not_found(permit.case()))?;
+        let received_at = permit.time().max(case.received_at);
         let draft = case.state.draft_duty(duty, case.tail, received_at)?;
         let (entry, act) = seal(case.state.classify(&draft.act)?, draft, case.tail, received_at)?;
-        self.append(&entry, &act, None).map(drop)
-    }
-
-    pub(super) fn may_write_unasked(&mut self, id: CaseId, now: Now) -> Result<bool> {
-        Ok(!self.is_paused(id)? && (now.uptime >= self.started + REPORTS_WAIT || self.all_nodes_have_reported(id)?))
+        self.append(permit, &entry, &act, None).map(drop)
     }
 
     pub(super) fn end_due_embargoes(&mut self, now: Now) -> Result<()> {
-        let due: Vec<_> = self.expiries.iter().take_while(|(end, _)| *end <= now.wall).copied().collect();
-        for expiry in due {
-            if self.end_embargo_if_due(expiry.1, now)? {
-                self.expiries.remove(&expiry);
+        if !self.is_gate_open() {
+            return Ok(());
+        }
+        let time = self.base.belief().time(now);
+        let due: Vec<_> = self.expiries.iter().take_while(|(end, _)| *end <= time).copied().collect();
+        for (end, case) in due {
+            if let Some(permit) = self.permit(case, now)?
+                && self.end_embargo_if_due(&permit)?
+            {
+                self.expiries.remove(&(end, case));
+                self.overdue.remove(&case);
             }
         }
         Ok(())
     }
 
     /// Returns false if the embargo is due to end, and must wait.
-    pub(super) fn end_embargo_if_due(&mut self, id: CaseId, now: Now) -> Result<bool> {
-        let state = self.base.store.case(id)?.map(|case| &case.state);
-        let due =
-            state.filter(|state| state.expiry().is_some_and(|end| end <= now.wall)).and_then(|state| state.embargo());
-        let Some(duty) = due.map(|embargo| Duty::EndEmbargo(embargo.id.clone())) else { return Ok(true) };
-        if !self.may_write_unasked(id, now)? {
+    pub(super) fn end_embargo_if_due(&mut self, permit: &Permit) -> Result<bool> {
+        let case = permit.case();
+        let state = self.base.store.case(case)?.map(|case| &case.state);
+        let due = state.filter(|state| state.expiry().is_some_and(|end| end <= permit.time()));
+        let Some(embargo) = due.and_then(|state| state.embargo()) else { return Ok(true) };
+        let duty = Duty::EndEmbargo(embargo.id.clone());
+        if !self.may_end_embargo(permit)? {
+            if self.overdue.insert(case) {
+                tracing::warn!(%case, "the embargo is over, and ends once its owner has vouched; see `caseledger recovery status`");
+            }
             return Ok(false);
         }
-        self.write_duty(id, &duty, now)?;
-        self.do_duties(id, now).map(|()| true)
+        self.write_duty(permit, &duty)?;
+        self.do_duties(permit).map(|()| true)
     }
 }

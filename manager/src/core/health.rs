@@ -19,17 +19,38 @@ impl Manager {
             Measure("links", "Links that are up.", self.link_count() as u64),
             Measure("lag_entries", "Entries that the slowest linked replica has not acknowledged.", lag),
             Measure("recovering", "1 while the manager is in recovery.", self.recovery.reason.is_some().into()),
+            Measure("waiting", "1 while the manager waits for its witnesses.", self.waiting_for().is_some().into()),
+            Measure(
+                "clock_in_doubt",
+                "1 while the manager does not believe its clock.",
+                self.clock.is_in_doubt().into(),
+            ),
+            Measure(
+                "forked_cases",
+                "Cases of which the manager has signed two histories.",
+                self.own_forks.undecided().count() as u64,
+            ),
+            Measure(
+                "overdue_embargoes",
+                "Embargoes that are over, and wait for their owner to vouch.",
+                self.overdue.len() as u64,
+            ),
         ]
     }
 
     pub(super) fn own_health(&mut self) -> Result<Health> {
         let (Counters { rejects, replays, reseeds, faults }, mut lags) = (self.counters, self.link_lags()?);
         lags.sort_by_key(|(.., lag)| std::cmp::Reverse(*lag));
-        let recovery =
-            self.recovery.reason.as_ref().map(|reason| format!("In recovery, since {reason}. ")).unwrap_or_default();
+        let troubles = [
+            self.recovery.reason.as_ref().map(|reason| format!("In recovery, since {reason}. ")),
+            self.waiting_for().map(|awaited| format!("Waiting for {awaited}. ")),
+            self.clock.is_in_doubt().then(|| "The clock is in doubt. ".into()),
+            self.own_forks.undecided().next().map(|_| "A case is forked; see `caseledger recovery status`. ".into()),
+        ];
+        let troubles: String = troubles.into_iter().flatten().collect();
         Ok(Health {
             summary: format!(
-                "{recovery}{} replicas are linked. Since the start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.",
+                "{troubles}{} replicas are linked. Since the start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.",
                 lags.len()
             ),
             header: &["Replica of", "Node", "Lag in entries"],

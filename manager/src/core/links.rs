@@ -8,19 +8,21 @@ use std::{
 
 use caseledger_shared::{
     case::{Access, CaseState},
-    chain::{ActorId, CaseId, NodeId, Now},
-    core::{Core, LinkId, Outlet, Purpose},
-    protocol::{Hello, ToManager, ToReplica},
+    chain::{ActorId, CaseId, NodeId, Now, Time},
+    core::{Core, FETCHES_PER_TICK, LinkId, Outlet, Purpose},
+    protocol::{Fetch, Hello, Statement, ToManager, ToReplica},
     refusal,
     refusal::{Refusal, Result},
     store::Plan,
-    trust::Grant,
+    trust::{Grant, Scope},
 };
 use foldhash::HashMap;
 
 use super::{
-    Manager,
+    BlankToken, Manager,
     cursor::{Cursor, NOTHING},
+    deferred::Deferred,
+    witnesses::Testimony,
 };
 
 /// What one poll yields, so that it fits in a message and in the processor's cache: this many bytes of entries, or one
@@ -35,6 +37,16 @@ const GREETING_PAUSE_MAX: Duration = Duration::from_secs(10);
 /// A replica that has lost a case's seed and all its entries has no way to ask. So a seed that draws no word is repeated.
 const FIRST_SEED_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_SEED_WAIT: Duration = Duration::from_secs(600);
+/// How often a link gets the manager's clock and a head token, whatever goes on. So their timing says nothing.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What to send on a link.
+#[derive(Default)]
+pub struct Outgoing {
+    /// It goes first, filled in once the messages are durable.
+    pub head_token: Option<BlankToken>,
+    pub messages: Vec<ToReplica<Plan>>,
+}
 
 pub(super) struct Link {
     pub grant: Grant,
@@ -44,7 +56,13 @@ pub(super) struct Link {
     unstated: u32,
     /// Until then the link counts as backed up.
     pub backed_up_until: Duration,
+    testimony: Testimony,
+    pub deferred: Deferred,
+    /// None for a replica that takes neither head tokens nor the manager's clock.
+    next_heartbeat: Option<Duration>,
+    is_token_due: bool,
     outbox: VecDeque<ToReplica<Plan>>,
+    fetches: VecDeque<Fetch>,
     /// The cases that may have something to send, in turn.
     queue: VecDeque<CaseId>,
     sender: Outlet,
@@ -76,6 +94,13 @@ impl Link {
         }
     }
 
+    fn beat_if_due(&mut self, time: Time, now: Duration) {
+        if self.next_heartbeat.is_some_and(|due| now >= due) && self.outbox.len() < OUTBOX_MAX {
+            (self.next_heartbeat, self.is_token_due) = (Some(now + HEARTBEAT_INTERVAL), true);
+            self.send(ToReplica::Clock(time));
+        }
+    }
+
     fn end_greeting_if_due(&mut self, now: Duration) {
         if matches!(self.phase, Phase::Greeting { until } if self.unstated == 0 || now >= until) {
             self.phase = Phase::Walking { after: String::new() };
@@ -104,7 +129,7 @@ impl Links {
         self.open.len()
     }
 
-    fn link(&mut self, id: LinkId) -> Result<&mut Link> {
+    pub fn link(&mut self, id: LinkId) -> Result<&mut Link> {
         self.open.get_mut(&id).ok_or_else(closed)
     }
 
@@ -116,12 +141,14 @@ impl Links {
         self.link(id).map(|link| link.send(message))
     }
 
-    /// Sends to each link of these actors that is keeping up.
-    pub fn send_to_each(&mut self, is_chosen: impl Fn(&ActorId) -> bool, message: impl Fn() -> ToReplica<Plan>) {
-        self.open
-            .values_mut()
-            .filter(|link| link.outbox.len() < OUTBOX_MAX && is_chosen(&link.grant.actor))
-            .for_each(|link| link.send(message()));
+    /// Asks each link of these actors that is keeping up.
+    pub fn fetch_from_each(&mut self, is_chosen: impl Fn(&ActorId) -> bool, fetch: Fetch) {
+        for link in self.open.values_mut() {
+            if link.fetches.len() < FETCHES_PER_TICK && is_chosen(&link.grant.actor) {
+                link.fetches.push_back(fetch);
+                link.sender.wake();
+            }
+        }
     }
 
     /// Each linked node, with whether it has stated all its cases.
@@ -143,8 +170,32 @@ impl Links {
         self.of_actor.get(actor).into_iter().flatten().copied().filter(move |id| self.open[id].node == node)
     }
 
-    pub fn has_heard(&self, case: CaseId, id: LinkId) -> bool {
-        self.cursors.get(&(case, id)).is_some_and(Cursor::has_heard)
+    pub fn is_linked(&self, actor: &ActorId) -> bool {
+        self.of_actor.get(actor).is_some_and(|links| !links.is_empty())
+    }
+
+    /// Each link that can make its actor a witness, with what it has shown and whether it has stated all its cases.
+    pub fn testimonies(&self) -> impl Iterator<Item = (&ActorId, &Testimony, bool)> {
+        let replicas = self.open.values().filter(|link| link.grant.scope == Scope::Unlimited);
+        replicas.map(|link| (&link.grant.actor, &link.testimony, link.unstated == 0))
+    }
+
+    /// Has every link go on where the shut gate stopped it.
+    pub fn resume_all(&mut self) {
+        for link in self.open.values_mut() {
+            link.deferred.resume_all();
+            link.is_token_due = true;
+            link.sender.wake();
+        }
+    }
+
+    /// Has the statements answered that waited for this case.
+    pub fn resume_case(&mut self, case: CaseId) {
+        for link in self.open.values_mut() {
+            if link.deferred.resume(case) {
+                link.sender.wake();
+            }
+        }
     }
 
     pub fn case_moved(&mut self, case: CaseId) {
@@ -170,23 +221,28 @@ impl Links {
 }
 
 impl Manager {
-    pub fn open_link(&mut self, id: LinkId, grant: Grant, hello: Hello, now: Now) {
+    pub fn open_link(&mut self, id: LinkId, grant: Grant, hello: Hello, now: Now) -> Result<()> {
+        let has_held_token = self.judge_head_tokens(&grant.actor, &hello.head_tokens)?;
         self.links.of_actor.entry(grant.actor.clone()).or_default().push(id);
-        let phase = Phase::Greeting { until: now.uptime + GREETING_PAUSE_MAX };
-        let (outbox, queue, sender, receiver) = Default::default();
         let mut link = Link {
             grant,
             node: hello.node,
-            phase,
+            phase: Phase::Greeting { until: now.uptime + GREETING_PAUSE_MAX },
             unstated: hello.cases_held,
             backed_up_until: Duration::ZERO,
-            outbox,
-            queue,
-            sender,
-            receiver,
+            testimony: Testimony::new(has_held_token, hello.clock, now),
+            deferred: Deferred::default(),
+            next_heartbeat: hello.clock.map(|_| now.uptime),
+            is_token_due: true,
+            outbox: VecDeque::new(),
+            fetches: VecDeque::new(),
+            queue: VecDeque::new(),
+            sender: Outlet::default(),
+            receiver: Outlet::default(),
         };
         link.end_greeting_if_due(now.uptime);
         self.links.open.insert(id, link);
+        self.review_gate(now)
     }
 
     pub fn close_link(&mut self, id: LinkId) {
@@ -240,17 +296,17 @@ impl Manager {
         let answer = match message {
             ToManager::Read(statement) => {
                 let answer = self.handle_read(id, &grant.actor, statement, now)?;
-                let link = self.links.link(id)?;
-                link.unstated = link.unstated.saturating_sub(1);
-                if let Phase::Greeting { until } = &mut link.phase {
-                    *until = now.uptime + GREETING_PAUSE_MAX;
-                    link.end_greeting_if_due(now.uptime);
-                }
+                self.count_opening_read(id, &grant.actor, statement, now)?;
                 answer
+            }
+            ToManager::Clock(wall) => {
+                let stated = &mut self.links.link(id)?.testimony.clock;
+                *stated = stated.map(|_| Now { wall, ..now });
+                return Ok(());
             }
             ToManager::Reject(statement) => return self.handle_reject(id, &grant.actor, statement, now),
             ToManager::Fault { case, detail } => return self.handle_fault(&grant.actor, case, &detail, now),
-            ToManager::Fetch(fetch) => return self.handle_fetch(id, &grant.actor, fetch),
+            ToManager::Fetch(fetch) => return self.handle_fetch(id, &grant.actor, fetch, now),
             ToManager::Offer(entry) => return self.handle_offer(&entry, now),
             ToManager::Acts { number, acts } => {
                 grant.check_may_write()?;
@@ -261,12 +317,36 @@ impl Manager {
         Ok(())
     }
 
-    /// What to send next. An error ends the link.
-    pub fn poll_link(&mut self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<Vec<ToReplica<Plan>>>> {
-        let actor = self.grant_of(id, now)?.actor;
-        self.walk(id, &actor)?;
+    fn count_opening_read(&mut self, id: LinkId, actor: &ActorId, statement: Statement, now: Now) -> Result<()> {
         let link = self.links.link(id)?;
-        let (mut messages, mut count, mut bytes) = (Vec::new(), 0, 0);
+        if link.unstated == 0 {
+            return Ok(());
+        }
+        link.unstated -= 1;
+        if let Phase::Greeting { until } = &mut link.phase {
+            *until = now.uptime + GREETING_PAUSE_MAX;
+            link.end_greeting_if_due(now.uptime);
+        }
+        if link.testimony.rests_on_positions()
+            && self.witnesses.is_awaited(actor)
+            && let Some(is_held) = self.holds_stated(statement)?
+        {
+            self.links.link(id)?.testimony.note_position(is_held);
+        }
+        Ok(())
+    }
+
+    /// What to send next. An error ends the link.
+    pub fn poll_link(&mut self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<Outgoing>> {
+        let actor = self.grant_of(id, now)?.actor;
+        let is_open = self.is_gate_open();
+        if is_open {
+            self.answer_resumed(id, &actor, now)?;
+            self.walk(id, &actor)?;
+        }
+        let link = self.links.link(id)?;
+        let mut messages: Vec<_> = link.fetches.drain(..).map(ToReplica::Fetch).collect();
+        let (mut count, mut bytes) = (0, 0);
         while count < POLL_MESSAGES
             && bytes < POLL_BYTES
             && let Some(message) = link.outbox.pop_front()
@@ -277,7 +357,8 @@ impl Manager {
         }
         link.receiver.wake();
         // Entries never overtake a seed or a re-seed that is still in the outbox.
-        while count < POLL_MESSAGES
+        while is_open
+            && count < POLL_MESSAGES
             && bytes < POLL_BYTES
             && let Some(case) = self.links.link(id)?.queue.pop_front()
         {
@@ -287,15 +368,33 @@ impl Manager {
         if bytes >= POLL_BYTES {
             self.links.link(id)?.backed_up_until = now.uptime + BACKED_UP_FOR;
         }
-        if !messages.is_empty() {
-            return Poll::Ready(Ok(messages));
-        }
         let link = self.links.link(id)?;
-        match link.queue.is_empty() && !matches!(link.phase, Phase::Walking { .. }) {
-            true => link.sender.wait(waker),
-            false => waker.wake_by_ref(),
+        let is_news =
+            |message: &_| matches!(message, ToReplica::Seed(_) | ToReplica::Announce(_) | ToReplica::Results { .. });
+        let takes_token = is_open
+            && link.next_heartbeat.is_some()
+            && (std::mem::take(&mut link.is_token_due) || messages.iter().any(is_news));
+        let head_token = if takes_token { self.head_tokens.blank(self.base.identity()) } else { None };
+        if head_token.is_some() || !messages.is_empty() {
+            return Poll::Ready(Ok(Outgoing { head_token, messages }));
+        }
+        let has_more = !link.queue.is_empty() || link.deferred.has_due() || matches!(link.phase, Phase::Walking { .. });
+        match is_open && has_more {
+            true => waker.wake_by_ref(),
+            false => link.sender.wait(waker),
         }
         Poll::Pending
+    }
+
+    /// Answers the next of the statements that had to wait.
+    fn answer_resumed(&mut self, id: LinkId, actor: &ActorId, now: Now) -> Result<()> {
+        for _ in self.links.link(id)?.outbox.len()..POLL_MESSAGES {
+            let Some(statement) = self.links.link(id)?.deferred.next_due() else { break };
+            if let Some(answer) = self.answer_deferred(id, actor, statement, now)? {
+                self.links.link(id)?.send(answer);
+            }
+        }
+        Ok(())
     }
 
     /// Queues the next of the actor's cases that the replica has not named.
@@ -324,15 +423,19 @@ impl Manager {
         messages: &mut Vec<ToReplica<Plan>>,
         now: Now,
     ) -> Result<usize> {
-        let (_, cursor) = self.links.cursor(case, id)?;
+        let (link, cursor) = self.links.cursor(case, id)?;
         cursor.is_queued = false;
+        // Until its statement is answered, the cursor does not know what the replica holds.
+        if link.deferred.contains(case) {
+            return Ok(0);
+        }
         // The cursor waits before a damaged entry, until that has been mended.
         let last = self
             .base
             .store
             .case(case)?
             .and_then(|case| Some(case.horizon(actor)?.index.min(case.readable_after(cursor.sent))));
-        let Some(last) = last.filter(|_| !cursor.is_parked && self.recovery.reason.is_none()) else { return Ok(0) };
+        let Some(last) = last.filter(|_| !cursor.is_parked) else { return Ok(0) };
         messages.extend(self.take_seed(id, case, now)?);
         let (link, cursor) = self.links.cursor(case, id)?;
         let plan = self.base.store.plan(case, cursor.sent, last, bytes_max)?;
@@ -369,8 +472,15 @@ impl Manager {
     }
 
     pub(super) fn tick_links(&mut self, now: Now) {
+        let time = self.base.belief().time(now);
+        for link in self.links.open.values_mut() {
+            link.end_greeting_if_due(now.uptime);
+            link.beat_if_due(time, now.uptime);
+        }
+        if !self.is_gate_open() {
+            return;
+        }
         let links = &mut self.links;
-        links.open.values_mut().for_each(|link| link.end_greeting_if_due(now.uptime));
         links.reseeds.retain(|_, allowed_at| *allowed_at > now.uptime);
         while links.seeds_sent.first().is_some_and(|(due, ..)| *due <= now.uptime)
             && let Some((_, wait, case, id)) = links.seeds_sent.pop_first()
@@ -380,7 +490,7 @@ impl Manager {
             // A link that has not taken its last messages is stalled, and has lost nothing.
             if link.outbox.len() < OUTBOX_MAX
                 && link.queue.is_empty()
-                && let Ok(Some(held)) = self.base.store.case(case)
+                && let Ok((held, _)) = self.base.store.visible(case, &link.grant.actor)
             {
                 link.send(ToReplica::Seed(held.state.seed.clone()));
                 self.counters.replays += 1;

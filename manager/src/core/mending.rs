@@ -3,7 +3,7 @@
 use caseledger_shared::{
     case::{Act, Deed},
     chain::{ActorId, CaseId, Entry, Now, Position, Seed},
-    core::{CLOCK_SKEW_MAX, LinkId},
+    core::{CLOCK_SKEW_MAX, LinkId, Purpose},
     protocol::{Fetch, ToReplica},
     refusal::Result,
     store::{Case, Mended, RetryKey},
@@ -11,7 +11,7 @@ use caseledger_shared::{
 
 use super::{
     Manager,
-    recovery::{CLAIMS, TORN_WAIT, UnsignedRest},
+    recovery::{CLAIMS, RELEASED, UnsignedRest},
 };
 
 /// What a retry of the entry's act would look for.
@@ -61,32 +61,46 @@ impl Manager {
         self.unsigned_rest(id)?.map_or(Ok(()), |(seed, keep)| self.base.store.rewind(seed, keep))
     }
 
-    /// Acts on the manager's own validations of what it no longer holds.
+    /// Acts on the manager's own validations of what it does not hold.
     pub(super) fn follow_up_losses(&mut self, now: Now) -> Result<()> {
-        for (holder, vote) in self.base.take_lost() {
-            let (case, position) = (vote.case_id, vote.ledger_position);
-            match self.base.store.case(case)?.map(|case| (case.tail, case.incomplete.is_some())) {
-                None => self.enter_recovery("a replica has shown its signature on a case that its log lacks"),
-                Some((tail, false)) if self.log_allowance.take(now.uptime) => match tail.index < position.index {
-                    true => {
-                        tracing::warn!(%case, "it has signed entry {} and holds up to {}; the case is paused", position.index, tail.index)
-                    }
-                    false => {
-                        tracing::error!(%case, "FORK: it has signed {position}, and has since written another entry there")
-                    }
-                },
-                Some(_) => {}
-            }
-            self.take_back(case, position, &holder, false)?;
+        self.base
+            .take_lost()
+            .try_for_each(|(holder, vote)| self.follow_up_loss(&holder, vote.case_id, vote.ledger_position, now))
+    }
+
+    fn follow_up_loss(&mut self, holder: &ActorId, case: CaseId, signed: Position, now: Now) -> Result<()> {
+        // Replicas keep the other history of a forked case for good. Only a recovery has reason to look past that.
+        if self.own_forks.proof(case).is_some_and(|proof| proof == signed || self.recovery.reason.is_none()) {
+            return Ok(());
         }
-        Ok(())
+        let held = self.base.store.case(case)?.map(|case| (case.tail, case.incomplete.is_some()));
+        let is_new_loss = match held {
+            Some((_, true)) => false,
+            Some((tail, false)) if signed.index <= tail.index => {
+                // Where an entry cannot be read, nothing is known.
+                let is_fork = self.base.store.holds(case, signed) == Ok(false);
+                if is_fork {
+                    self.own_forks.record(&mut self.base, case, signed);
+                }
+                is_fork
+            }
+            _ => true,
+        };
+        // Once the gate is open, a replica that holds its validations back could stop the manager with each in turn.
+        let is_wiped = held.is_none() && self.base.store.get::<bool>(RELEASED)?.is_none();
+        if is_wiped {
+            self.enter_recovery("a replica has shown its signature on a case that its log lacks");
+        } else if is_new_loss && self.witnesses.is_waiting() {
+            self.enter_recovery("a replica has shown its signature on an entry that its log lacks");
+        } else if is_new_loss && self.recovery.reason.is_none() && self.log_allowance.take(now.uptime) {
+            tracing::warn!(%case, "it has signed entry {}, which its log lacks; the case is paused", signed.index);
+        }
+        self.take_back(case, signed, holder, false)
     }
 
     /// Asks for the next missing entries of each case, from the nodes that have shown that they know them.
     pub(super) fn fetch_missing(&mut self, now: Now) -> Result<()> {
-        if now.uptime >= self.started + TORN_WAIT {
-            self.recovery.torn = Vec::new();
-        }
+        let is_open = self.is_gate_open();
         for fetch in self.base.fetches_due(now)? {
             // Another manager may have accepted the claim of a node that is linked here.
             for (_, rest) in self.base.store.scan_all::<UnsignedRest>(&format!("{CLAIMS}{}/", fetch.case))? {
@@ -97,16 +111,15 @@ impl Manager {
             let Some(case) = self.base.store.case(fetch.case)? else { continue };
             let is_holder = |actor: &ActorId| {
                 self.recovery.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
-                    || self.recovery.reason.is_none()
-                        && case.horizon(actor).is_some_and(|horizon| horizon.index >= fetch.highest)
+                    || is_open && case.horizon(actor).is_some_and(|horizon| horizon.index >= fetch.highest)
             };
-            self.links.send_to_each(is_holder, || ToReplica::Fetch(fetch));
+            self.links.fetch_from_each(is_holder, fetch);
         }
         Ok(())
     }
 
-    pub(super) fn handle_fetch(&mut self, link: LinkId, actor: &ActorId, fetch: Fetch) -> Result<()> {
-        if !self.is_paused(fetch.case)?
+    pub(super) fn handle_fetch(&mut self, link: LinkId, actor: &ActorId, fetch: Fetch, now: Now) -> Result<()> {
+        if self.permit(fetch.case, now)?.is_some()
             && self.base.store.visible(fetch.case, actor).is_ok_and(|(_, horizon)| fetch.highest <= horizon.index)
         {
             for plan in self.base.store.plan_downwards(fetch.case, fetch.highest, fetch.count, Fetch::BYTES_MAX)? {
@@ -118,27 +131,37 @@ impl Manager {
 
     pub(super) fn handle_offer(&mut self, entry: &Entry, now: Now) -> Result<()> {
         // No later entry could be dated before it.
-        if entry.received_at > now.wall + CLOCK_SKEW_MAX && self.unsigned_rest(entry.case)?.is_some() {
+        let time = self.base.belief().token_time(Purpose::Ledger, now);
+        if entry.received_at > time + CLOCK_SKEW_MAX && self.unsigned_rest(entry.case)?.is_some() {
             if self.log_allowance.take(now.uptime) {
-                tracing::warn!(case = %entry.case, "an unsigned entry dated {} is not taken, since it is {} here", entry.received_at, now.wall);
+                tracing::warn!(case = %entry.case, "an unsigned entry dated {} is not taken, since it is {time} here", entry.received_at);
             }
             return Ok(());
         }
+        let signed =
+            self.base.store.case(entry.case)?.filter(|case| case.incomplete.is_some_and(|rest| !rest.is_unvouched));
+        let signed = signed.map(|case| case.tail);
         let Mended::Completed(manifests) = self.base.store.mend(entry, retry_key(entry))? else {
             self.links.case_moved(entry.case);
             return Ok(());
         };
         tracing::info!(case = %entry.case, "the case is whole again");
+        // What it had signed does not follow from what it has written since.
+        if let Some(signed) = signed
+            && self.base.store.holds(entry.case, signed) == Ok(false)
+        {
+            self.own_forks.record(&mut self.base, entry.case, signed);
+        }
         // Its ledger may know of enrolments, rotations and revocations that the wallet has lost.
         for manifest in manifests {
             if let Err(refusal) = self.enrol(&manifest, None, now) {
                 tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
             }
         }
-        self.recovery.completed.insert(entry.case);
         if self.recovery.reason.is_none() {
-            self.resume(now)?;
+            self.recovery.to_resume.push(entry.case);
+            self.resume_sending(entry.case);
         }
-        Ok(())
+        self.resume_cases(now)
     }
 }

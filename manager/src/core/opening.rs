@@ -25,7 +25,7 @@ pub struct NewCase {
 impl Manager {
     /// Writes the seed and entry 0, and returns the case's id.
     pub fn create_case(&mut self, creator: &ActorId, new: NewCase, now: Now) -> Result<CaseId> {
-        self.check_not_recovering()?;
+        let permit = self.permit_for(creator, new.case, now)?;
         let owner = new.owner.unwrap_or_else(|| creator.clone());
         let retry = new.id.as_deref().map(|id| RetryKey::new(creator, id));
         if let Some(first) =
@@ -64,15 +64,15 @@ impl Manager {
                 None => seats.push(Seat { manifest: self.seatable(actor).ok_or_else(unfit)?, roles: vec![role] }),
             }
         }
-        let seed = Seed { case: new.case, published: now.wall, owner: owner.clone() };
+        let seed = Seed { case: new.case, published: permit.time(), owner: owner.clone() };
         let draft = Opening { id: new.id, creator: creator.clone(), seed: seed.clone(), name: new.name, seats }
             .draft(&manager)?;
         // It is tried on a state of its own first, so that a refusal leaves no seed behind.
         let mut trial = CaseState::new(seed.clone());
-        let (entry, act) = seal(trial.classify(&draft.act)?, draft, seed.genesis(), now.wall)?;
+        let (entry, act) = seal(trial.classify(&draft.act)?, draft, seed.genesis(), seed.published)?;
         trial.apply(&act, Context { entry: &entry, stamp_is_held: false })?;
         self.base.store.seed(seed);
-        self.append(&entry, &act, retry)?;
+        self.append(&permit, &entry, &act, retry)?;
         Ok(new.case)
     }
 }

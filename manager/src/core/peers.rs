@@ -1,7 +1,7 @@
 //! Each peer's acknowledged position: per node, and per actor for callers with no node.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque, hash_map::Entry},
+    collections::{BTreeMap, VecDeque, hash_map::Entry},
     time::Duration,
 };
 
@@ -123,21 +123,19 @@ impl Manager {
         Ok(described.collect())
     }
 
-    /// Every node that has ever stated a position.
-    pub(super) fn known_nodes(&self) -> Result<BTreeSet<(ActorId, NodeId)>> {
-        let (mut nodes, mut after) = (BTreeSet::new(), String::new());
+    /// Every node that has ever stated a position, with when it last did.
+    pub(super) fn node_contacts(&self) -> Result<BTreeMap<(ActorId, NodeId), Time>> {
+        let (mut nodes, mut after) = (BTreeMap::new(), String::new());
         loop {
             let page = self.base.store.scan::<Peer>("peer/", &after, 4096)?;
             let Some((last, _)) = page.last() else { return Ok(nodes) };
             after.clone_from(last);
-            nodes.extend(page.into_iter().filter_map(|(_, peer)| Some((peer.actor, peer.node?))));
+            for (_, Peer { actor, node, last_contact, .. }) in page {
+                if let Some(node) = node {
+                    let latest = nodes.entry((actor, node)).or_insert(last_contact);
+                    *latest = last_contact.max(*latest);
+                }
+            }
         }
-    }
-
-    /// Whether every node that is known to hold the case has stated a position that the ledger holds, on an open link.
-    pub(super) fn all_nodes_have_reported(&self, case: CaseId) -> Result<bool> {
-        let has_reported = |actor, node| self.links.of_node(actor, node).any(|link| self.links.has_heard(case, link));
-        let peers: Vec<_> = self.peers.of_case(&self.base.store, case)?.collect();
-        Ok(peers.iter().all(|peer| peer.node.is_none_or(|node| has_reported(&peer.actor, node))))
     }
 }

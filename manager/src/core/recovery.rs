@@ -1,43 +1,33 @@
-//! A manager that has lost part of its log: restored from a backup, wiped, or damaged.
+//! A manager that has lost part of its log: restored from a backup, rolled back, wiped, or damaged.
 //!
 //! It must not act on stale state, which could end an embargo that was since extended, or serve someone since removed.
 //! So in recovery it writes no new entry, serves no participant and re-seeds nobody. It takes back what it has signed
 //! by itself, and an unsigned rest on its operator's word.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use caseledger_shared::{
-    case::{Participant, not_found},
     chain::{ActorId, CaseId, NodeId, Now, Position},
-    core::{Core, LinkId},
-    refusal,
-    refusal::{Refusal, Result},
+    core::{Base, Core, LinkId},
+    refusal::Result,
     require,
     store::mentions_entry,
 };
-
 use serde::{Deserialize, Serialize};
 
-use super::{Manager, duties::REPORTS_WAIT, keys::revoked_actors};
+use super::{Manager, keys::revoked_actors};
 
 const RECOVERY: &str = "recovery";
+/// Says that the operator has ended a recovery of this log.
+pub(super) const RELEASED: &str = "released";
 /// These facts last as long as a recovery, so that any manager can release it: the nodes that have stated all their
 /// cases, and the positions that they have stated past the ledger's tails.
-const REPORTED: &str = "reported/";
+pub(super) const REPORTED: &str = "reported/";
 pub(super) const CLAIMS: &str = "claim/";
 /// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
 const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
 /// Bounds what one actor can make a manager remember with cases that it does not have.
 const CLAIMS_MAX: usize = 1_000_000;
-/// A last batch that was cut off as torn may have been whole once, and so have reached a replica.
-pub(super) const TORN_WAIT: Duration = REPORTS_WAIT;
-/// A disk that was rolled back to a snapshot looks like any other, but only the newest snapshots have an entry this young.
-const QUIET_AFTER: Duration = Duration::from_secs(60);
-/// A replica that is up has dialled again and reported within this time, even if its last dial had to time out.
-const REDIAL_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -48,9 +38,17 @@ pub(super) struct Recovery {
     pub known: BTreeMap<(CaseId, ActorId), i32>,
     /// Signed positions that were taken back. One that did not fit would not fit a second time.
     pub tried: BTreeSet<Position>,
-    /// Cases that are whole again, and may be owed entries of the manager's.
-    pub completed: BTreeSet<CaseId>,
+    /// Cases that may be owed entries of the manager's, which it could not write at the time.
+    pub to_resume: Vec<CaseId>,
+    /// The last batch, if it was cut off as torn. It may have been whole once, and so have reached a replica. It is
+    /// kept until the gate opens.
     pub torn: Vec<u8>,
+}
+
+impl Recovery {
+    pub fn load(base: &mut Base) -> Result<Self> {
+        Ok(Self { reason: base.store.get(RECOVERY)?, torn: base.take_torn(), ..Self::default() })
+    }
 }
 
 /// A node's claim to entries that the manager lacks and has not signed.
@@ -64,40 +62,15 @@ pub struct UnsignedRest {
     pub held: Option<Position>,
 }
 
-pub struct Progress {
-    pub reason: Option<String>,
-    /// Every node that the log knows of or that has a link, with whether it has stated all its cases.
-    pub nodes: BTreeMap<(ActorId, NodeId), bool>,
-    /// The cases whose entries are still to come back.
-    pub incomplete: Vec<CaseId>,
-    pub unsigned: Vec<UnsignedRest>,
-}
-
-fn paused() -> Refusal {
-    refusal!(Recovering, "the manager is making sure that it has all of this case from the replicas; try again shortly")
-}
-
 impl Manager {
-    pub(super) fn load_recovery(&mut self) -> Result<()> {
-        self.recovery.reason = self.base.store.get(RECOVERY)?;
-        self.base.set_muted(self.recovery.reason.is_some());
-        self.recovery.torn = self.base.take_torn();
-        match (self.base.doubt(), &self.recovery.reason) {
-            (Some(doubt), None) => self.enter_recovery(doubt),
-            (_, Some(reason)) => tracing::warn!("still in recovery, since {reason}; see `caseledger recovery status`"),
-            (None, None) => {}
-        }
-        Ok(())
-    }
-
     pub fn enter_recovery(&mut self, reason: &str) {
         if self.recovery.reason.is_none() {
             tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`");
             self.base.store.put(RECOVERY.into(), &reason);
             self.recovery.reason = Some(reason.into());
             self.recovery.tried.clear();
-            self.base.set_muted(true);
             self.links.close_all();
+            self.follow_gate();
         }
     }
 
@@ -105,7 +78,6 @@ impl Manager {
     pub(super) fn absorb_recovery(&mut self, name: &str) -> Result<()> {
         if name == RECOVERY {
             self.recovery.reason = self.base.store.get(RECOVERY)?;
-            self.base.set_muted(self.recovery.reason.is_some());
             self.links.close_all();
             self.keys.rotations.clear();
             match &self.recovery.reason {
@@ -116,53 +88,13 @@ impl Manager {
         Ok(())
     }
 
-    pub(super) fn check_not_recovering(&self) -> Result<()> {
-        require!(
-            self.recovery.reason.is_none(),
-            Recovering,
-            "the manager is in recovery until its operator releases it; try again later"
-        );
-        Ok(())
-    }
-
-    /// Whether nothing may be written to the case, or said about it, for now.
-    pub(super) fn is_paused(&mut self, case: CaseId) -> Result<bool> {
-        Ok(self.recovery.reason.is_some() || self.base.store.case(case)?.is_some_and(|case| case.incomplete.is_some()))
-    }
-
-    pub(super) fn check_may_write(&mut self, case: CaseId, sender: &ActorId, now: Now) -> Result<()> {
-        self.check_not_recovering()?;
-        if self.is_paused(case)? || self.awaits_reports(case, Some(sender), now)? {
-            let seat = self.base.store.case(case)?.and_then(|case| case.state.participant(sender));
-            return Err(if seat.is_some_and(Participant::knows_of_case) { paused() } else { not_found(case) });
-        }
-        Ok(())
-    }
-
-    /// Just after a start, whether a node that has not reported could hold entries which this log has lost unnoticed.
-    pub(super) fn awaits_reports(&mut self, id: CaseId, asker: Option<&ActorId>, now: Now) -> Result<bool> {
-        let may_lack = now.uptime < self.started + TORN_WAIT
-            && memchr::memmem::find(&self.recovery.torn, id.0.as_bytes()).is_some()
-            || now.uptime < self.started + REDIAL_WAIT && self.is_quiet(id, asker, now)?;
-        Ok(may_lack && !self.all_nodes_have_reported(id)?)
-    }
-
-    /// For one that is cut off it goes by the cut-off, which shows nothing of what came after.
-    fn is_quiet(&mut self, id: CaseId, asker: Option<&ActorId>, now: Now) -> Result<bool> {
-        let Some(case) = self.base.store.case(id)? else { return Ok(false) };
-        let last = match asker.and_then(|asker| case.horizon(asker)).filter(|horizon| *horizon != case.tail) {
-            Some(cut_off) => self.base.store.entry(id, cut_off.index)?.received_at,
-            None => case.received_at,
-        };
-        Ok(last + QUIET_AFTER < now.wall)
-    }
-
     /// Takes note of a node's position, for what it may have to give back.
     pub(super) fn note_claim(&mut self, link: LinkId, actor: &ActorId, case: CaseId, position: Position) -> Result<()> {
         let tail = self.base.store.case(case)?.map(|case| case.tail);
         // The torn bytes are the manager's own, so an entry among them vouches as a signature would.
         let is_past_tail = tail.map_or(-1, |tail| tail.index) < position.index;
         if is_past_tail && mentions_entry(&self.recovery.torn, case, position) {
+            self.enter_recovery("a replica holds an entry of a last batch that was cut off as torn");
             self.take_back(case, position, actor, false)?;
         }
         if self.base.store.case(case)?.is_some_and(|case| case.highest_missing().is_some())
@@ -209,52 +141,42 @@ impl Manager {
         Ok(())
     }
 
-    /// Does what was put off, and has every replica state its position afresh.
-    pub(super) fn resume(&mut self, now: Now) -> Result<()> {
-        self.expiries = self.base.store.expiries()?.into_iter().collect();
+    /// Writes what the manager owes a case that had no permit for a while, and serves it again.
+    fn resume_case(&mut self, case: CaseId, revoked: &BTreeSet<ActorId>, now: Now) -> Result<()> {
+        let Some(permit) = self.permit(case, now)? else { return Ok(()) };
         self.keys.rotations.clear();
-        let revoked = revoked_actors(self.base.wallet());
-        let to_mend: BTreeSet<_> = self.base.store.cases_to_mend().collect();
-        self.recovery.known.retain(|(case, _), _| to_mend.contains(case));
-        for case in std::mem::take(&mut self.recovery.completed) {
-            for actor in &revoked {
-                self.record_master(case, actor, now)?;
-            }
-            self.do_duties(case, now)?;
-        }
-        self.links.close_all();
-        self.follow_up_keys(now)
+        revoked.iter().try_for_each(|actor| self.update_key(&permit, actor))?;
+        self.do_duties(&permit)?;
+        self.follow_case(case, true)
     }
 
-    pub fn recovery_progress(&mut self) -> Result<Progress> {
-        let mut nodes: BTreeMap<_, _> = self.known_nodes()?.into_iter().map(|node| (node, false)).collect();
-        nodes.extend(self.links.greetings());
-        nodes.extend(self.base.store.scan_all(REPORTED)?.into_iter().map(|(_, node)| (node, true)));
+    /// Sends the case's nodes what they were not sent while it was withheld.
+    pub(super) fn resume_sending(&mut self, case: CaseId) {
+        self.links.resume_case(case);
+        self.links.case_moved(case);
+        self.base.resend_votes(case);
+    }
+
+    /// The positions that nodes have stated past the ledger's tails.
+    pub(super) fn unsigned_rests(&mut self) -> Result<Vec<UnsignedRest>> {
         let mut unsigned = Vec::new();
         for (_, rest) in self.base.store.scan_all::<UnsignedRest>(CLAIMS)? {
             let case = self.base.store.case(rest.case)?;
-            let (held, is_strangers) = (
-                case.map(|case| case.tail),
-                case.is_some_and(|case| {
-                    case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&rest.actor).is_none()
-                }),
-            );
+            let held = case.map(|case| case.tail);
+            let is_strangers = case.is_some_and(|case| {
+                case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&rest.actor).is_none()
+            });
             if !is_strangers && held.map_or(-1, |held| held.index) < rest.claimed.index {
                 unsigned.push(UnsignedRest { held, ..rest });
             }
         }
-        Ok(Progress {
-            reason: self.recovery.reason.clone(),
-            nodes,
-            incomplete: self.base.store.cases_to_mend().collect(),
-            unsigned,
-        })
+        Ok(unsigned)
     }
 
     /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included. It
     /// ends before the first entry in the manager's own name, which nothing proves.
     pub fn accept_unsigned(&mut self, only: Option<CaseId>, claimants: &[String]) -> Result<()> {
-        let mut rests = self.recovery_progress()?.unsigned;
+        let mut rests = self.unsigned_rests()?;
         rests.retain(|rest| only.is_none_or(|case| case == rest.case));
         rests.retain(|rest| claimants.is_empty() || claimants.iter().any(|actor| actor == rest.actor.as_str()));
         require!(only.is_none() || !rests.is_empty(), WrongState, "no replica claims unsigned entries of that case");
@@ -271,16 +193,34 @@ impl Manager {
         rests.into_iter().try_for_each(|rest| self.take_back(rest.case, rest.claimed, &rest.actor, true))
     }
 
+    /// Ends a recovery, or else the wait for witnesses.
     pub fn release(&mut self, discard_unsigned: bool, now: Now) -> Result<()> {
-        let progress = self.recovery_progress()?;
-        require!(progress.reason.is_some(), WrongState, "the manager is not in recovery");
+        let awaits_someone = self.witnesses.all().into_iter().any(|actor| self.witnesses.is_awaited(actor));
         require!(
-            discard_unsigned || progress.unsigned.is_empty(),
+            awaits_someone || !self.is_gate_open(),
+            WrongState,
+            "the manager is not in recovery, and waits for nobody"
+        );
+        let was_recovering = self.recovery.reason.is_some();
+        if was_recovering {
+            self.leave_recovery(discard_unsigned)?;
+        }
+        self.end_wait(now)?;
+        if was_recovering {
+            // Every replica dials again, and states its positions afresh.
+            self.links.close_all();
+        }
+        self.follow_up_keys(now)
+    }
+
+    fn leave_recovery(&mut self, discard_unsigned: bool) -> Result<()> {
+        require!(
+            discard_unsigned || self.unsigned_rests()?.is_empty(),
             WrongState,
             "replicas hold entries that the manager lacks and has not signed; take them with `caseledger recovery accept`, \
              or have the replicas set them aside with --discard-unsigned"
         );
-        for case in progress.incomplete {
+        for case in self.base.store.cases_to_mend().collect::<Vec<_>>() {
             require!(
                 discard_unsigned || self.unsigned_rest(case)?.is_none(),
                 WrongState,
@@ -288,17 +228,38 @@ impl Manager {
             );
             self.drop_unsigned(case)?;
         }
-        self.base.store.forget(RECOVERY.into());
+        let store = &mut self.base.store;
+        store.forget(RECOVERY.into());
+        store.put(RELEASED.into(), &true);
         for prefix in [REPORTED, CLAIMS] {
-            for (rest, _) in self.base.store.scan_all::<serde::de::IgnoredAny>(prefix)? {
-                self.base.store.forget(format!("{prefix}{rest}"));
+            for (rest, _) in store.scan_all::<serde::de::IgnoredAny>(prefix)? {
+                store.forget(format!("{prefix}{rest}"));
             }
         }
+        self.recovery.known.retain(|(case, _), _| store.needs_mending(*case));
         (self.recovery.reason, self.recovery.claims_noted) = Default::default();
-        self.base.set_muted(false);
         tracing::info!("released from recovery");
         // A restart during the recovery has forgotten which cases came back.
-        self.recovery.completed.extend(self.base.store.case_ids()?);
-        self.resume(now)
+        self.recovery.to_resume = store.case_ids()?;
+        Ok(())
+    }
+
+    /// Resumes the cases that a recovery has left waiting, once the gate is open.
+    pub(super) fn resume_cases(&mut self, now: Now) -> Result<()> {
+        if self.is_gate_open() && !self.recovery.to_resume.is_empty() {
+            let revoked = revoked_actors(self.base.wallet());
+            for case in std::mem::take(&mut self.recovery.to_resume) {
+                self.resume_case(case, &revoked, now)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Serves a forked case again, with the history that the manager has.
+    pub fn release_fork(&mut self, case: CaseId, now: Now) -> Result<()> {
+        self.own_forks.decide(&mut self.base, case)?;
+        self.recovery.to_resume.push(case);
+        self.resume_sending(case);
+        self.resume_cases(now)
     }
 }

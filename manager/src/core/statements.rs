@@ -79,7 +79,7 @@ impl Manager {
     ) -> Result<ToReplica<Plan>> {
         let (case, verdict) = (statement.case, self.judge_on_link(Via::Read, link, actor, statement, now)?);
         let is_active = |case: &Case| case.state.participant(actor).is_some_and(Participant::is_active);
-        if verdict.is_none() && (self.recovery.reason.is_some() || self.base.store.case(case)?.is_some_and(is_active)) {
+        if verdict.is_none() && (!self.is_gate_open() || self.base.store.case(case)?.is_some_and(is_active)) {
             return Ok(ToReplica::Paused(case));
         }
         Ok(ToReplica::ReadAnswer { case, verdict })
@@ -96,7 +96,18 @@ impl Manager {
         self.judge_on_link(Via::Reject, link, actor, statement, now).map(drop)
     }
 
-    /// There is no verdict while the case is paused, or is damaged at that position.
+    /// The answer to a statement that had to wait, if the case has resumed and the actor may see it. It appends nothing.
+    pub(super) fn answer_deferred(
+        &mut self,
+        link: LinkId,
+        actor: &ActorId,
+        statement: Statement,
+        now: Now,
+    ) -> Result<Option<ToReplica<Plan>>> {
+        let verdict = self.judge_or_defer(Via::Read, link, actor, statement, now)?;
+        Ok(verdict.map(|_| ToReplica::ReadAnswer { case: statement.case, verdict }))
+    }
+
     fn judge_on_link(
         &mut self,
         via: Via,
@@ -106,9 +117,26 @@ impl Manager {
         now: Now,
     ) -> Result<Option<Verdict>> {
         statement.position.map(|position| self.note_claim(link, actor, statement.case, position)).transpose()?;
-        if self.is_paused(statement.case)? {
+        self.judge_or_defer(via, link, actor, statement, now)
+    }
+
+    /// There is no verdict while the case has no permit, or is damaged at that position.
+    fn judge_or_defer(
+        &mut self,
+        via: Via,
+        link: LinkId,
+        actor: &ActorId,
+        statement: Statement,
+        now: Now,
+    ) -> Result<Option<Verdict>> {
+        if self.permit(statement.case, now)?.is_none() {
+            // A recovery ends with new links. And a replica must not fill memory with cases that do not exist.
+            if self.recovery.reason.is_none() && self.base.store.case(statement.case)?.is_some() {
+                self.links.link(link)?.deferred.keep(statement);
+            }
             return Ok(None);
         }
+        self.links.link(link)?.deferred.forget(statement.case);
         self.judge(via, actor, Some(link), statement, now)
             .or_else(|refusal| if refusal.reason == Reason::Damaged { Ok(None) } else { Err(refusal) })
     }
@@ -148,7 +176,7 @@ impl Manager {
         statement: Statement,
         now: Now,
     ) -> Result<()> {
-        let Statement { case, position } = statement;
+        let (Statement { case, position }, now) = (statement, Now { wall: self.base.belief().time(now), ..now });
         let acknowledged = match position {
             Some(position) => position,
             None => self.base.store.visible(case, actor)?.0.state.seed.genesis(),

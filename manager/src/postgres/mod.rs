@@ -9,6 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use caseledger_shared::{
+    core::Origin,
     serve::{SharedLog, dial::DialArgs},
     store::{Batch, Mark, Seal},
 };
@@ -20,11 +21,12 @@ use tokio_postgres::{Row, Statement, error::SqlState, types::ToSql};
 /// A database that does not answer for this long is away.
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
 
-/// A restore makes a new table, a new cluster or a new timeline, and so does the promotion of a standby.
-const HOME: &str = "
-    SELECT concat_ws('-', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8),
-        (SELECT oid FROM pg_database WHERE datname = current_database()), 'caseledger_batches'::regclass::oid)
-    FROM pg_control_system()";
+/// The log's home, and the server's run. Restoring a dump makes a new table or a new cluster, and promoting a standby a
+/// new timeline. A base backup that is simply started keeps its home, but is a new run.
+const ORIGIN: &str = "
+    SELECT home, concat_ws('-', home, extract(epoch FROM pg_postmaster_start_time()), pg_relation_filenode('caseledger_batches'))
+    FROM pg_control_system(), concat_ws('-', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8),
+        (SELECT oid FROM pg_database WHERE datname = current_database()), 'caseledger_batches'::regclass::oid) AS home";
 
 /// The batch at $1, to check it by, and about 8 MiB of those after it.
 const AFTER: &str = "
@@ -110,19 +112,19 @@ impl Postgres {
 
 #[tonic::async_trait]
 impl SharedLog for Postgres {
-    async fn connect(&mut self, moved: Arc<Notify>, may_create: bool) -> Result<String> {
+    async fn connect(&mut self, moved: Arc<Notify>, may_create: bool) -> Result<Origin> {
         in_time(async {
             let connection = self.address.connect(moved, may_create).await?;
             let (client, append) = (&connection.client, append());
-            let (after, append, begin_turn, end_turn, home) = tokio::try_join!(
+            let (after, append, begin_turn, end_turn, origin) = tokio::try_join!(
                 client.prepare(AFTER),
                 client.prepare(&append),
                 client.prepare(BEGIN_TURN),
                 client.prepare(END_TURN),
-                client.query_one(HOME, &[])
+                client.query_one(ORIGIN, &[])
             )?;
             self.session = Some(Session { connection, after, append, begin_turn, end_turn });
-            Ok(home.try_get(0)?)
+            Ok(Origin { home: origin.try_get(0)?, run: origin.try_get(1)?, handover: None })
         })
         .await?
     }

@@ -10,6 +10,7 @@ use caseledger_shared::{
 };
 
 use super::Postgres;
+use crate::core::epoch_retirement;
 
 pub enum Moved {
     Now,
@@ -27,15 +28,18 @@ impl Postgres {
     ) -> Result<Moved> {
         let is_managers = Service::of_log(store)? == Some(Service::Manager);
         ensure!(is_managers, "this is not a manager's data folder");
-        let home = self.connect(Default::default(), true).await?;
+        let home = self.connect(Default::default(), true).await?.home;
         self.begin_turn().await?;
         let is_empty = self.after(None).await?.is_some_and(|(batches, _)| batches.is_empty());
         // A backup stays a backup: a manager that starts from it must be in recovery.
-        let last_fact = (HOME, if store.get::<String>(HOME)? == Some(folder.home()?) { &home[..] } else { "" });
+        let new_home = if store.get::<String>(HOME)? == Some(folder.home()?) { &home[..] } else { "" };
+        // The batches get new places, so the replicas' head tokens would pass for proof of a loss.
+        let mut facts = Vec::from_iter(epoch_retirement(store)?);
+        facts.push((HOME.into(), new_home.into()));
         match folder.holding()? {
             Holding::Moved(to) if to != home => bail!("this folder has been moved to another database"),
             Holding::Moved(_) if !is_empty => {
-                let last = store.repack(last_fact)?.last().transpose()?.map(|batch| batch.seal());
+                let last = store.repack(&facts)?.last().transpose()?.map(|batch| batch.seal());
                 ensure!(
                     self.after(last).await?.is_some(),
                     "the database holds another ledger; empty its table, and move again"
@@ -48,7 +52,7 @@ impl Postgres {
 
         self.execute("BEGIN").await?;
         let mut last = None;
-        for batch in store.repack(last_fact)? {
+        for batch in store.repack(&facts)? {
             let batch = batch?;
             self.append(last.replace(batch.seal()), &batch).await?;
             on_moved(batch.bytes().len() as u64);

@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use caseledger_proto as pb;
 use caseledger_shared::{
-    chain::{Now, Standing},
+    chain::{CaseId, Now, Standing, Time},
     core::Core,
     protocol::Statement,
     refusal::Result,
@@ -28,11 +28,26 @@ fn actor_to_wire((manifest, enrolment): (&Manifest, Enrolment)) -> pb::Actor {
     }
 }
 
+fn optional_case(id: &str) -> Result<Option<CaseId>> {
+    if id.is_empty() { Ok(None) } else { id.parse().map(Some) }
+}
+
 impl Service {
     /// A change that only the operator may make.
     async fn operate<T>(&self, caller: Grant, change: impl FnOnce(&mut Manager, Now) -> Result<T>) -> Result<T> {
         self.node.step(|manager, _| manager.check_operator(&caller)).and(caller.check_may_write())?;
         self.node.commit(change).await
+    }
+
+    /// Like [`Service::operate`], for a change that is answered with how the start or the recovery then stands.
+    async fn steer(
+        &self,
+        caller: Grant,
+        change: impl FnOnce(&mut Manager, Now) -> Result<()>,
+    ) -> Answer<pb::RecoveryStatus> {
+        let progress =
+            self.operate(caller, |manager, now| change(manager, now).and_then(|()| manager.recovery_progress(now)));
+        Ok(Response::new(progress_to_wire(progress.await?)))
     }
 }
 
@@ -110,26 +125,33 @@ impl pb::node::case_manager_server::CaseManager for Service {
         let caller = caller(&request)?;
         let progress = self
             .node
-            .run(|manager, _| manager.check_operator(&caller).and_then(|()| manager.recovery_progress()))
+            .run(|manager, now| manager.check_operator(&caller).and_then(|()| manager.recovery_progress(now)))
             .await?;
         Ok(Response::new(progress_to_wire(progress)))
     }
 
     async fn accept_unsigned(&self, request: Request<pb::AcceptUnsignedRequest>) -> Answer<pb::RecoveryStatus> {
-        let only =
-            Some(&request.get_ref().case_id).filter(|case| !case.is_empty()).map(|case| case.parse()).transpose();
-        let progress = self.operate(caller(&request)?, |manager, _| {
-            manager.accept_unsigned(only?, &request.get_ref().actors).and_then(|()| manager.recovery_progress())
-        });
-        Ok(Response::new(progress_to_wire(progress.await?)))
+        let pb::AcceptUnsignedRequest { case_id, actors } = request.get_ref();
+        self.steer(caller(&request)?, |manager, _| manager.accept_unsigned(optional_case(case_id)?, actors)).await
     }
 
     async fn release_recovery(&self, request: Request<pb::ReleaseRecoveryRequest>) -> Answer<pb::RecoveryStatus> {
-        let discard = request.get_ref().discard_unsigned;
-        let progress = self.operate(caller(&request)?, |manager, now| {
-            manager.release(discard, now).and_then(|()| manager.recovery_progress())
-        });
-        Ok(Response::new(progress_to_wire(progress.await?)))
+        let pb::ReleaseRecoveryRequest { discard_unsigned, case_id } = request.get_ref();
+        let release = |manager: &mut Manager, now| match optional_case(case_id)? {
+            Some(case) => manager.release_fork(case, now),
+            None => manager.release(*discard_unsigned, now),
+        };
+        self.steer(caller(&request)?, release).await
+    }
+
+    async fn forget_witness(&self, request: Request<pb::ForgetWitnessRequest>) -> Answer<pb::RecoveryStatus> {
+        let actor = &request.get_ref().actor;
+        self.steer(caller(&request)?, |manager, now| manager.forget_witness(&actor.parse()?, now)).await
+    }
+
+    async fn confirm_clock(&self, request: Request<pb::ConfirmClockRequest>) -> Answer<pb::RecoveryStatus> {
+        let time = &request.get_ref().time;
+        self.steer(caller(&request)?, |manager, now| manager.confirm_clock(Time::from_rfc3339(time)?, now)).await
     }
 
     async fn get_manager_status(

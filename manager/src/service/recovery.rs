@@ -1,19 +1,27 @@
-//! The recovery's progress, as the operator sees it.
+//! How a start or a recovery stands, on the wire.
 
 use caseledger_proto as pb;
+use caseledger_shared::chain::{ActorId, CaseId, NodeId};
 
-use crate::core::Progress;
+use crate::core::{Progress, Witness};
 
 /// Keeps the answer inside one message.
 const ROWS_MAX: usize = 1000;
 
-pub fn progress_to_wire(progress: Progress) -> pb::RecoveryStatus {
+pub fn progress_to_wire(mut progress: Progress) -> pb::RecoveryStatus {
     let mut nodes: Vec<_> = progress.nodes.into_iter().collect();
     nodes.sort_by_key(|(_, has_reported)| *has_reported);
-    let node = |((actor, node), has_reported): (
-        (caseledger_shared::chain::ActorId, caseledger_shared::chain::NodeId),
-        bool,
-    )| { pb::RecoveryNode { actor: actor.to_string(), node: node.to_string(), has_reported } };
+    let node = |((actor, node), has_reported): ((ActorId, NodeId), bool)| pb::RecoveryNode {
+        actor: actor.to_string(),
+        node: node.to_string(),
+        has_reported,
+    };
+    progress.witnesses.sort_by_key(|witness| witness.has_vouched);
+    let witness = |Witness { actor, has_vouched, is_linked }| pb::Witness {
+        actor: actor.to_string(),
+        has_vouched,
+        linked: is_linked,
+    };
     let unsigned = progress.unsigned.into_iter().map(|rest| pb::UnsignedRest {
         case_id: rest.case.to_string(),
         actor: rest.actor.to_string(),
@@ -21,11 +29,18 @@ pub fn progress_to_wire(progress: Progress) -> pb::RecoveryStatus {
         claimed_position: Some(rest.claimed.into()),
         ledger_position: rest.held.map(Into::into),
     });
+    let ids = |cases: &[CaseId]| cases.iter().take(ROWS_MAX).map(CaseId::to_string).collect();
     pb::RecoveryStatus {
         recovering: progress.reason.is_some(),
         reason: progress.reason.unwrap_or_default(),
         nodes: nodes.into_iter().take(ROWS_MAX).map(node).collect(),
-        incomplete_case_ids: progress.incomplete.iter().take(ROWS_MAX).map(ToString::to_string).collect(),
+        incomplete_case_ids: ids(&progress.incomplete),
         unsigned: unsigned.take(ROWS_MAX).collect(),
+        waiting_for: progress.waiting_for.unwrap_or_default(),
+        witnesses: progress.witnesses.into_iter().take(ROWS_MAX).map(witness).collect(),
+        clock: progress.clock.to_string(),
+        believed_time: progress.believed_time.map(|time| time.to_string()).unwrap_or_default(),
+        forked_case_ids: ids(&progress.forked),
+        overdue_embargo_case_ids: ids(&progress.overdue_embargoes),
     }
 }

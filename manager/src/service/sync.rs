@@ -10,7 +10,6 @@ use caseledger_shared::{
     serve::{
         Node, Stream, duplex, explain_undecoded,
         link_wire::{down_to_wire, up_from_wire},
-        process::now,
         wire::required,
     },
     store::Plan,
@@ -18,7 +17,7 @@ use caseledger_shared::{
 };
 use tonic::{Status, Streaming};
 
-use crate::core::Manager;
+use crate::core::{Manager, Outgoing};
 
 /// Closes the link however the call ends.
 struct Link {
@@ -37,7 +36,7 @@ pub fn serve(node: Arc<Node<Manager>>, grant: Grant, mut requests: Streaming<pb:
         let first = requests.message().await.map_err(explain_undecoded)?.unwrap_or_default();
         let hello = Hello::try_from(required(first.hello, "hello")?)?;
         let link = Link { id: node.new_link_id(), node };
-        link.node.step(|manager, now| manager.open_link(link.id, grant.clone(), hello, now));
+        link.node.write(|manager, now| manager.open_link(link.id, grant.clone(), hello, now)).await?.0?;
         let receiving = async {
             link.receive(&grant, first.messages).await?;
             while let Some(request) = requests.message().await.map_err(explain_undecoded)? {
@@ -62,7 +61,7 @@ pub fn serve(node: Arc<Node<Manager>>, grant: Grant, mut requests: Streaming<pb:
 impl Link {
     async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
         for message in messages {
-            let message = up_from_wire(message, &grant.actor, now().wall)?;
+            let message = up_from_wire(message, &grant.actor, self.node.time())?;
             std::future::poll_fn(|context| {
                 self.node.step(|manager, now| manager.poll_room(self.id, now, context.waker()))
             })
@@ -78,7 +77,11 @@ impl Link {
     }
 
     async fn next_response(&self) -> Result<pb::Packed> {
-        let messages = self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await?;
+        let Outgoing { head_token, mut messages } =
+            self.node.poll(|manager, now, waker| manager.poll_link(self.id, now, waker)).await?;
+        if let Some((blank, last_batch)) = head_token.zip(self.node.last_durable_batch()) {
+            messages.insert(0, ToReplica::HeadToken(blank.fill(last_batch)));
+        }
         let bytes = |message: &ToReplica<Plan>| if let ToReplica::Announce(plan) = message { plan.bytes() } else { 0 };
         let mut response = pb::Packed::new(&(), messages.iter().map(bytes).sum::<usize>() * 5 / 4);
         let read = |plan: Plan| {

@@ -25,14 +25,16 @@ impl Replica {
         }
     }
 
-    /// Answers the next of the manager's requests, as far as this replica can.
+    /// Answers the next of the manager's requests, as far as this replica can. Offers have a message to themselves.
     pub(super) fn take_offers(&mut self, messages: &mut Vec<ToManager>) -> Result<()> {
-        while messages.is_empty()
+        let mut bytes = if messages.is_empty() { 0 } else { Fetch::BYTES_MAX };
+        while bytes < Fetch::BYTES_MAX
             && let Some(Fetch { case, highest, count }) = self.wanted.pop_front()
         {
             if self.tail(case)?.is_some_and(|tail| tail.index >= highest) {
                 for plan in self.base.store.plan_downwards(case, highest, count, Fetch::BYTES_MAX)? {
                     let Ok(entry) = self.base.store.entry(case, plan.through()) else { break };
+                    bytes += plan.bytes();
                     messages.push(ToManager::Offer(Box::new(entry)));
                 }
             }

@@ -38,6 +38,8 @@ pub enum Condition {
     Forked(String),
     #[strum(to_string = "Disputed: {0}")]
     Disputed(String),
+    #[strum(to_string = "Clocks differ: {0}")]
+    ClocksDiffer(String),
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +54,11 @@ pub struct CaseStatus {
 impl Replica {
     pub fn link_state(&self) -> &LinkState {
         &self.link
+    }
+
+    /// Says so if this replica's clock and the manager's differ.
+    pub fn clock_warning(&self) -> Option<&str> {
+        self.clocks.warning.as_deref()
     }
 
     pub fn counters(&self) -> Counters {
@@ -105,6 +112,10 @@ impl Replica {
             (_, Some(Heard::NoSuchCase)) => Condition::UnknownToManager,
             (_, Some(Heard::Paused)) => Condition::ManagerRecovering,
             _ if track.gap.is_some() => Condition::Gap,
+            _ if self.clocks.unsigned.contains(&case) => Condition::ClocksDiffer(
+                "the last entry is dated over 5 minutes ahead of this replica's clock, so it withholds its signature"
+                    .into(),
+            ),
             _ => Condition::Following,
         }
     }
@@ -133,6 +144,11 @@ impl Replica {
                 "forked_cases",
                 "Cases of which the manager has signed two histories.",
                 count(|case| matches!(case, Condition::Forked(_))),
+            ),
+            Measure(
+                "clock_in_doubt",
+                "1 while this replica's clock and the manager's differ.",
+                self.clocks.warning.is_some().into(),
             ),
             Measure("troubled_cases", "Cases that are not simply following.", conditions.len() as u64),
         ]

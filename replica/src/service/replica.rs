@@ -120,6 +120,7 @@ fn status(
         faults,
         repairs,
         buffer_bytes: replica.buffer_bytes() as u64,
+        clock_warning: replica.clock_warning().unwrap_or_default().into(),
     })
 }
 
@@ -132,6 +133,7 @@ fn case_to_wire(status: CaseStatus) -> pb::CaseStatus {
         Condition::Forked(evidence) => (pb::CaseCondition::Forked, evidence),
         Condition::Disputed(reason) => (pb::CaseCondition::Disputed, reason),
         Condition::Damaged(what) => (pb::CaseCondition::Damaged, what),
+        Condition::ClocksDiffer(how) => (pb::CaseCondition::ClocksDiffer, how),
         Condition::ManagerRecovering => (pb::CaseCondition::ManagerRecovering, String::new()),
         Condition::Split => (pb::CaseCondition::Split, String::new()),
         Condition::UnknownToManager => (pb::CaseCondition::UnknownToManager, String::new()),

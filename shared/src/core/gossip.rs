@@ -126,18 +126,25 @@ impl Base {
         self.gossip.open.remove(&id);
     }
 
-    /// What to send next. An error ends the connection.
-    pub fn poll_gossip(&mut self, id: LinkId, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
+    /// Has every connection polled again.
+    pub fn wake_gossip(&mut self) {
+        self.gossip.open.values_mut().for_each(|connection| connection.sender.wake());
+    }
+
+    /// What to send next. All but manifests wait while the node is not serving. An error ends the connection.
+    pub(super) fn poll_gossip(&mut self, id: LinkId, is_serving: bool, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
         let peer = self.gossip.open.get(&id).ok_or_else(closed)?;
         let actor = peer.actor.clone();
         self.wallet.of_master(&peer.master).map(Manifest::live_key).transpose()?;
-        self.walk(id, &actor)?;
-        let mut messages = Vec::new();
-        while messages.len() < POLL_MESSAGES
+        if is_serving {
+            self.walk(id, &actor)?;
+        }
+        let (mut messages, room) = (Vec::new(), if is_serving { POLL_MESSAGES } else { 0 });
+        while messages.len() < room
             && let Some((case, master)) = self.connection(id)?.votes.pop_first()
         {
             let vote = master.map(|master| self.vote(case, &master)).transpose()?.flatten();
-            let Some(held) = self.store.case(case)?.filter(|_| !self.is_muted) else { continue };
+            let Some(held) = self.store.case(case)? else { continue };
             let Some((_, horizon)) = self.gossip.open[&id].view(held) else { continue };
             let votes = match master {
                 None => self.visible_votes(case, &actor)?,
@@ -153,11 +160,13 @@ impl Base {
         let connection = self.connection(id)?;
         messages
             .splice(0..0, connection.manifests.drain(..).map(|manifest| Gossip::Manifests(vec![(*manifest).clone()])));
-        messages.extend(std::iter::from_fn(|| connection.wants.pop_first()).take(POLL_MESSAGES).map(Gossip::Want));
-        match (messages.is_empty(), &connection.walk) {
-            (false, _) => return Poll::Ready(Ok(messages)),
-            (true, None) => connection.sender.wait(waker),
-            (true, Some(_)) => waker.wake_by_ref(),
+        messages.extend(std::iter::from_fn(|| connection.wants.pop_first()).take(room).map(Gossip::Want));
+        if !messages.is_empty() {
+            return Poll::Ready(Ok(messages));
+        }
+        match is_serving && connection.walk.is_some() {
+            true => waker.wake_by_ref(),
+            false => connection.sender.wait(waker),
         }
         Poll::Pending
     }
@@ -215,7 +224,7 @@ impl Base {
             self.gossip.open.values_mut().for_each(|connection| connection.send(tombstone));
         }
         // A connection with the revoked master itself must find that it has ended.
-        self.gossip.open.values_mut().for_each(|connection| connection.sender.wake());
+        self.wake_gossip();
         Ok(())
     }
 
@@ -240,6 +249,11 @@ impl Base {
             connection.sender.wake();
         }
         Ok(())
+    }
+
+    /// Sends everyone who may see them all of the case's validations again.
+    pub fn resend_votes(&mut self, case: CaseId) {
+        self.gossip.open.values_mut().for_each(|connection| connection.queue(case, None));
     }
 
     pub(super) fn answer_want(&mut self, id: LinkId, case: CaseId) -> Result<()> {
@@ -269,7 +283,7 @@ impl Base {
             let Some(index) = connection.missed.get(&id) else { continue };
             // Asking shows that the case has reached the index, so only a peer that may see all of it is asked.
             let sees_all = |case: &Case| connection.view(case).is_some_and(|(_, horizon)| horizon == case.tail);
-            if !self.is_muted && self.store.case(id)?.is_some_and(|case| case.tail.index >= *index && sees_all(case)) {
+            if self.store.case(id)?.is_some_and(|case| case.tail.index >= *index && sees_all(case)) {
                 connection.missed.remove(&id);
                 connection.wants.insert(id);
                 connection.sender.wake();

@@ -7,7 +7,8 @@ use std::{
 
 use super::{Base, Service};
 use crate::{
-    chain::{CaseId, Now},
+    case::not_found,
+    chain::{CaseId, Now, Position},
     refusal::Result,
     trust::Validation,
 };
@@ -21,8 +22,6 @@ const LOADED_TICK_ENTRIES: u64 = 200;
 const QUIET_AFTER: Duration = Duration::from_millis(50);
 const BUSY_WAIT: Duration = Duration::from_millis(400);
 
-/// How far ahead of a node's clock an entry may be dated, for that node to sign it.
-pub const CLOCK_SKEW_MAX: Duration = Duration::from_secs(300);
 const PUT_OFF_FOR: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -68,8 +67,8 @@ pub(super) fn abandoned_name(case: CaseId) -> String {
 }
 
 impl Base {
-    /// Signs and tallies what is due.
-    pub fn tick(&mut self, now: Now) -> Result<()> {
+    /// Takes note of the cases that have moved.
+    pub fn follow_moves(&mut self, now: Now) -> Result<()> {
         for case in self.store.take_moved() {
             self.note_moved(case)?;
             self.review_dispute(case)?;
@@ -83,29 +82,44 @@ impl Base {
             );
         }
         self.notary.has_said_stale &= !self.may_sign();
-        if !self.is_muted && self.notary.sweep.is_empty() && now.uptime >= self.notary.retry_at {
+        Ok(())
+    }
+
+    /// The positions that this node is due to sign now. Its core decides whether it may.
+    pub fn due_to_sign(&mut self, now: Now) -> Result<Vec<(CaseId, Position)>> {
+        if self.notary.sweep.is_empty() && now.uptime >= self.notary.retry_at {
             self.notary.retry_at = now.uptime + PUT_OFF_FOR;
             self.notary.sweep.extend(std::mem::take(&mut self.notary.put_off));
         }
         let appended =
             self.store.appended() - std::mem::replace(&mut self.notary.appended_before, self.store.appended());
         let is_loaded = self.service == Service::Manager && appended > LOADED_TICK_ENTRIES;
-        for case in
-            self.notary.take_due(if is_loaded { SIGNATURES_PER_LOADED_TICK } else { SIGNATURES_PER_TICK }, now.uptime)
-        {
+        let budget = if is_loaded { SIGNATURES_PER_LOADED_TICK } else { SIGNATURES_PER_TICK };
+        let mut due = Vec::new();
+        for case in self.notary.take_due(budget, now.uptime) {
             // A crash may have come between a vote and its tally.
             self.notary.untallied.insert(case);
             self.examine_rival(case)?;
             self.review_dispute(case)?;
-            // A manager could end an embargo early by dating its entry ahead. Such an entry waits for its time.
-            let is_early = self.service == Service::Replica
-                && self.store.case(case)?.is_some_and(|case| case.received_at > now.wall + CLOCK_SKEW_MAX);
-            if self.is_muted || is_early {
-                self.notary.put_off.insert(case);
-            } else if let Some(vote) = self.own_vote(case)? {
-                self.count(&vote, None)?;
-            }
+            due.extend(self.position_to_sign(case)?.map(|position| (case, position)));
         }
+        Ok(due)
+    }
+
+    /// Signs a position that [`Base::due_to_sign`] gave, and passes the validation on.
+    pub fn sign(&mut self, id: CaseId, position: Position) -> Result<()> {
+        let case = self.store.case(id)?.ok_or_else(|| not_found(id))?;
+        let vote = self.identity.validate(&case.state.seed, position);
+        self.count(&vote, None)
+    }
+
+    /// Has [`Base::due_to_sign`] look at the case again shortly.
+    pub fn put_off_signing(&mut self, case: CaseId) {
+        self.notary.put_off.insert(case);
+    }
+
+    /// Moves on the validated position of each case that has had a new validation.
+    pub fn tally_votes(&mut self) -> Result<()> {
         std::mem::take(&mut self.notary.untallied).into_iter().try_for_each(|case| self.tally(case))
     }
 
@@ -115,8 +129,7 @@ impl Base {
         self.wallet.of_master(&own.master_key).is_some_and(|retained| retained.sequence == own.sequence)
     }
 
-    /// The validation that this node should now make, if any.
-    fn own_vote(&mut self, id: CaseId) -> Result<Option<Validation>> {
+    fn position_to_sign(&mut self, id: CaseId) -> Result<Option<Position>> {
         let own = self.identity.manifest().clone();
         let Some(case) = self
             .store
@@ -125,7 +138,7 @@ impl Base {
         else {
             return Ok(None);
         };
-        let (seed, tail) = (case.state.seed.clone(), case.tail);
+        let tail = case.tail;
         let position = match self.service {
             _ if self.is_doubted(id) => None,
             Service::Manager => Some(tail),
@@ -135,7 +148,6 @@ impl Base {
             Service::Replica => self.managers_vote(id)?.map(|vote| vote.ledger_position),
         };
         let held = self.vote(id, &own.master_key)?.map(|held| (held.index(), held.sequence));
-        let position = position.filter(|position| self.may_sign() && held < Some((position.index, own.sequence)));
-        Ok(position.map(|position| self.identity.validate(&seed, position)))
+        Ok(position.filter(|position| self.may_sign() && held < Some((position.index, own.sequence))))
     }
 }

@@ -4,20 +4,22 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, Request, Response, header::AUTHORIZATION};
 use http_body::Frame;
 use quick_cache::sync::Cache;
+use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Status, body::Body};
 
 use super::{Node, node::stopping, process::now};
 use crate::{
-    chain::{Hash, Hex},
+    chain::{Hash, Hex, Time},
     core::{Core, Purpose, Service},
     refusal,
-    refusal::{Refusal, Result},
+    refusal::{Reason, Refusal, Result},
     require,
     trust::{Grant, Scope},
 };
@@ -32,6 +34,8 @@ pub(super) const GUARDED_PATHS: &str = "/caseledger.";
 const MANIFEST_PATH: &str = "/caseledger.v1.Trust/SubmitManifest";
 const LINK_PATH: &str = "/caseledger.v1.CaseManager/Sync";
 const GOSSIP_PATH: &str = "/caseledger.v1.Trust/Gossip";
+/// After an ordinary start, a manager's replicas link within this time. A call waits for that, rather than fail.
+const START_GRACE: Duration = Duration::from_secs(2);
 
 /// Whose call it is.
 pub fn caller<T>(request: &tonic::Request<T>) -> Result<Grant> {
@@ -46,17 +50,18 @@ pub(super) struct Gate<C> {
     pub node: Arc<Node<C>>,
     /// Tokens that have verified, by hash, each with the access epoch in which it did.
     verified: Cache<(Hash, Purpose), (Grant, u64)>,
+    started: Instant,
 }
 
 impl<C: Core> Gate<C> {
     pub fn new(node: Arc<Node<C>>) -> Self {
-        Self { node, verified: Cache::new(1024) }
+        Self { node, verified: Cache::new(1024), started: Instant::now() }
     }
 
     pub fn authenticate(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
         let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.trim().split_once(' '));
         let (_, token) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(no_token)?;
-        let (token, epoch, now) = (token.trim(), *self.node.access_epoch.borrow(), now().wall);
+        let (token, epoch, now) = (token.trim(), *self.node.access_epoch.borrow(), self.node.token_time(purpose));
         let name = (Hash::of(&[token.as_bytes()]), purpose);
         if let Some((grant, _)) = self.verified.get(&name).filter(|(_, verified_in)| *verified_in == epoch) {
             return grant.check_expiry(now).map(|()| grant);
@@ -77,8 +82,25 @@ impl<C: Core> Gate<C> {
             BadToken,
             "this token opens only `/metrics`; make one without `--metrics-only`"
         );
+        self.node.step(|core, now| core.check_grant(&grant, purpose, now))?;
         self.verified.insert(name, (grant.clone(), epoch));
         Ok(grant)
+    }
+
+    /// Like [`Gate::authenticate`], but a manager that has only just started is given a moment to begin serving.
+    async fn authenticate_call(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
+        let deadline = self.started + START_GRACE;
+        loop {
+            let epoch = *self.node.access_epoch.borrow();
+            let grant = self.authenticate(headers, purpose);
+            if !grant.as_ref().is_err_and(|refusal| refusal.reason == Reason::Recovering) {
+                return grant;
+            }
+            let mut epochs = self.node.access_epoch.subscribe();
+            if timeout_at(deadline, epochs.wait_for(|later| *later != epoch)).await.is_err() {
+                return grant;
+            }
+        }
     }
 
     /// Passes the call on to `next` with its grant, if it needs one.
@@ -107,7 +129,7 @@ impl<C: Core> Gate<C> {
             LINK_PATH => Purpose::Link,
             _ => Purpose::Ledger,
         };
-        let (node, grant) = (self.node.clone(), self.authenticate(request.headers(), purpose)?);
+        let (node, grant) = (self.node.clone(), self.authenticate_call(request.headers(), purpose).await?);
         request.extensions_mut().insert(grant.clone());
         let opening = node.opening();
         let response = tokio::select! {
@@ -133,6 +155,10 @@ impl<C: Core> Gate<C> {
 }
 
 impl<C: Core> Node<C> {
+    fn token_time(&self, purpose: Purpose) -> Time {
+        self.belief.lock().token_time(purpose, now())
+    }
+
     /// Returns when the grant no longer counts, with the reason, or when the log is no longer that of `opening`.
     async fn lapse_of(&self, grant: &Grant, purpose: Purpose, opening: u64) -> Refusal {
         let mut keys = self.access_epoch.subscribe();
@@ -144,8 +170,8 @@ impl<C: Core> Node<C> {
                 return refusal;
             }
             // The wall clock can jump, so it is read again now and then.
-            let left = now().wall.until(grant.expires).min(std::time::Duration::from_secs(60));
-            _ = tokio::time::timeout(left, keys.changed()).await;
+            let left = self.token_time(purpose).until(grant.expires).min(Duration::from_secs(60));
+            _ = timeout(left, keys.changed()).await;
         }
     }
 }

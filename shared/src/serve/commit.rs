@@ -19,8 +19,8 @@ use super::{
 };
 use crate::{
     chain::CaseId,
-    core::Core,
-    store::{Batch, Checkpoint, Mark, Store},
+    core::{Core, Origin},
+    store::{Batch, Checkpoint, Mark, Seal, Store},
 };
 
 /// A batch this large is worth a sync of its own, on another thread.
@@ -35,8 +35,8 @@ const LONE_BYTES: usize = 2 << 10;
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_BYTES: usize = 4 << 20;
 
-/// Makes a core from a store and its home, as at the start.
-pub(super) type OpenCore<C> = Box<dyn Fn(Store, &str) -> Result<C> + Send + Sync>;
+/// Makes a core from a store, as at the start.
+pub(super) type OpenCore<C> = Box<dyn Fn(Store, Origin) -> Result<C> + Send + Sync>;
 
 pub(super) struct Committer<C> {
     pub node: Arc<Node<C>>,
@@ -80,7 +80,7 @@ impl<C: Core> Committer<C> {
     /// Lets out all that rests on the batch, which is durable. Returns how long it took to make it so.
     pub fn publish(&self, Taken { batch, cases, checkpoint, began }: Taken) -> Duration {
         let (node, took) = (&self.node, began.elapsed());
-        node.progress.send_modify(|progress| progress.durable = batch.end());
+        node.progress.send_modify(|progress| progress.last_batch = Some(batch.seal()));
         node.watchers.announce(cases);
         node.meters.note_commit(took);
         self.keeper.offer(checkpoint);
@@ -89,7 +89,7 @@ impl<C: Core> Committer<C> {
     }
 
     /// Commits to the node's own disk, until it is finishing and nothing is left.
-    pub async fn write_batches(self: &Arc<Self>, home: &str) -> Result<()> {
+    pub async fn write_batches(self: &Arc<Self>, origin: &Origin) -> Result<()> {
         let (node, mut took, mut lone_batches) = (&self.node, Duration::MAX, 0_u32);
         loop {
             // A lone writer has nobody to wait for. Now and then it is checked that it is still alone.
@@ -115,7 +115,7 @@ impl<C: Core> Committer<C> {
             let commit = move || taken.batch.commit(&*own.node.disk).map(|()| own.publish(taken));
             match if is_quick { commit() } else { spawn_blocking(commit).await? } {
                 Ok(time) => took = time,
-                Err(error) => block_in_place(|| self.outlast_failure(&error, start, home))?,
+                Err(error) => block_in_place(|| self.outlast_failure(&error, start, origin))?,
             }
         }
     }
@@ -123,15 +123,15 @@ impl<C: Core> Committer<C> {
     /// Nothing of the failed batch was acknowledged, but memory is ahead of the disk, and an index that it has used
     /// could be used again for another entry. So the core is rebuilt from what is durable, and only reads until the
     /// batch has been cut off and the disk takes writes.
-    fn outlast_failure(&self, error: &io::Error, failed_at: Mark, home: &str) -> Result<()> {
+    fn outlast_failure(&self, error: &io::Error, failed_at: Mark, origin: &Origin) -> Result<()> {
         tracing::error!(%error, "cannot write the log; writes are refused until the disk takes them again");
         let durable = self.node.durable();
         let reopen = |writing| {
             self.keeper.hold_still(|| {
                 let mut core = self.node.core.lock();
                 let store = core.base().store.reopen(durable).context("cannot open the log again")?;
-                *core = (self.open_core)(store, home)?;
-                self.begin_anew(core.base().store.written_end(), writing);
+                *core = (self.open_core)(store, Origin { handover: Some(core.handover()), ..origin.clone() })?;
+                self.begin_anew(core.base().store.last_seal(), writing);
                 anyhow::Ok(())
             })
         };
@@ -152,11 +152,11 @@ impl<C: Core> Committer<C> {
     }
 
     /// Voids every ticket. Call it with the core locked.
-    pub fn begin_anew(&self, durable: Mark, writing: Writing) {
+    pub fn begin_anew(&self, last_batch: Option<Seal>, writing: Writing) {
         let node = &self.node;
         node.writing.send_replace(writing);
         node.pending_bytes.store(0, Ordering::Relaxed);
-        node.progress.send_replace(Progress { opening: node.opening() + 1, durable });
+        node.progress.send_replace(Progress { opening: node.opening() + 1, last_batch });
         node.access_epoch.send_modify(|epoch| *epoch += 1);
     }
 }

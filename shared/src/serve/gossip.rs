@@ -150,7 +150,7 @@ impl<C: Core> Connection<C> {
         let mut own = None;
         let poll = |core: &mut C, _, waker: &_| {
             own = Some(core.base().identity().manifest().master_key);
-            core.base().poll_gossip(self.id, waker)
+            core.poll_gossip(self.id, waker)
         };
         let messages = self.node.poll(poll).await?;
         if messages

@@ -73,7 +73,7 @@ impl<C: Core> Keeper<C> {
 
 impl<C: Core> Node<C> {
     pub(super) fn durable(&self) -> Mark {
-        self.progress.borrow().durable
+        self.progress.borrow().durable()
     }
 
     fn keep_up(&self, due: &mut Option<Checkpoint>) -> Result<()> {

@@ -13,7 +13,9 @@ use super::{
 use crate::{
     case::Received,
     chain::{ActorId, Entry, Time},
-    protocol::{Announced, BATCH_ACTS_MAX, Fetch, Hello, Reseed, Statement, Submission, ToManager, ToReplica},
+    protocol::{
+        Announced, BATCH_ACTS_MAX, Fetch, HeadToken, Hello, Reseed, Statement, Submission, ToManager, ToReplica,
+    },
     refusal,
     refusal::{Refusal, Result},
     require,
@@ -22,7 +24,12 @@ use crate::{
 
 impl From<Hello> for pb::Hello {
     fn from(hello: Hello) -> Self {
-        Self { node_id: hello.node.to_string(), cases_held: hello.cases_held }
+        Self {
+            node_id: hello.node.to_string(),
+            cases_held: hello.cases_held,
+            head_tokens: hello.head_tokens.into_iter().map(|token| token.0).collect(),
+            clock: hello.clock.map(|clock| clock.to_string()).unwrap_or_default(),
+        }
     }
 }
 
@@ -31,7 +38,15 @@ impl TryFrom<pb::Hello> for Hello {
 
     fn try_from(hello: pb::Hello) -> Result<Self> {
         let node = hello.node_id.parse().map_err(|_| refusal!(BadRequest, "`node_id` must be a UUID"))?;
-        Ok(Self { node, cases_held: hello.cases_held })
+        require!(
+            hello.head_tokens.len() <= Self::HEAD_TOKENS_MAX,
+            TooLarge,
+            "a `hello` has at most {} head tokens",
+            Self::HEAD_TOKENS_MAX
+        );
+        let clock = if hello.clock.is_empty() { None } else { Some(Time::from_rfc3339(&hello.clock)?) };
+        let head_tokens = hello.head_tokens.into_iter().map(HeadToken).collect();
+        Ok(Self { node, cases_held: hello.cases_held, head_tokens, clock })
     }
 }
 
@@ -79,6 +94,7 @@ pub fn up_to_wire(message: ToManager) -> pb::ReplicaMessage {
         ToManager::Fault { case, detail } => Up::Fault(pb::Fault { case_id: case.to_string(), detail }),
         ToManager::Fetch(fetch) => Up::Fetch(fetch.into()),
         ToManager::Offer(entry) => Up::Offer(entry_to_wire(*entry, true)),
+        ToManager::Clock(clock) => Up::Clock(clock.to_string()),
         ToManager::Acts { number, acts } => {
             Up::Acts(pb::ForwardedActs { number, acts: acts.into_iter().map(forwarded).collect() })
         }
@@ -93,6 +109,7 @@ pub fn up_from_wire(message: pb::ReplicaMessage, sender: &ActorId, now: Time) ->
         Up::Fault(fault) => ToManager::Fault { case: fault.case_id.parse()?, detail: fault.detail },
         Up::Fetch(fetch) => ToManager::Fetch(fetch.try_into()?),
         Up::Offer(entry) => ToManager::Offer(Box::new(entry.try_into()?)),
+        Up::Clock(clock) => ToManager::Clock(Time::from_rfc3339(&clock)?),
         Up::Acts(pb::ForwardedActs { number, acts }) => {
             require!(acts.len() <= BATCH_ACTS_MAX, TooLarge, "one message forwards at most {BATCH_ACTS_MAX} acts");
             let parse = |act: pb::ForwardedAct| Submission {
@@ -124,6 +141,8 @@ pub fn down_to_wire<I: Iterator<Item = Entry>>(
             push(Down::ReadAnswer(pb::ReadAnswer { case_id: case.to_string(), paused: true, ..Default::default() }))
         }
         ToReplica::Fetch(fetch) => push(Down::Fetch(fetch.into())),
+        ToReplica::HeadToken(token) => push(Down::HeadToken(token.0)),
+        ToReplica::Clock(clock) => push(Down::Clock(clock.to_string())),
         ToReplica::Reseed(Reseed { seed, position, provoked_by }) => push(Down::Reseed(pb::Reseed {
             seed: Some((&seed).into()),
             ledger_position: Some(position.into()),
@@ -140,6 +159,16 @@ pub fn down_from_wire(message: pb::ManagerMessage) -> Result<ToReplica> {
         Down::Seed(seed) => ToReplica::Seed(seed.try_into()?),
         Down::Announce(entry) => ToReplica::Announce(announced(entry)?),
         Down::Fetch(fetch) => ToReplica::Fetch(fetch.try_into()?),
+        Down::HeadToken(token) => {
+            require!(
+                token.len() <= HeadToken::BYTES_MAX,
+                TooLarge,
+                "a head token is at most {} bytes",
+                HeadToken::BYTES_MAX
+            );
+            ToReplica::HeadToken(HeadToken(token))
+        }
+        Down::Clock(clock) => ToReplica::Clock(Time::from_rfc3339(&clock)?),
         Down::ReadAnswer(answer) if answer.paused => ToReplica::Paused(answer.case_id.parse()?),
         Down::ReadAnswer(answer) => ToReplica::ReadAnswer {
             case: answer.case_id.parse()?,

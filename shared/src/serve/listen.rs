@@ -36,7 +36,7 @@ use super::{
     turns::{SharedLog, Sharing},
 };
 use crate::{
-    core::{Base, Core, Setup},
+    core::{Base, Core, Origin, Setup},
     refusal::Result as Refused,
     store::{Folder, Holding},
     trust::Manifest,
@@ -86,7 +86,7 @@ pub enum Kind {
 pub struct Listener<C> {
     pub node: Arc<Node<C>>,
     open_core: OpenCore<C>,
-    home: String,
+    origin: Origin,
     sharing: Option<Sharing>,
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
@@ -112,7 +112,7 @@ impl<C: Core> Listener<C> {
         listen: SocketAddr,
         stop: Stop,
         kind: Kind,
-        open_core: fn(Base) -> Refused<C>,
+        open_core: fn(Base, Origin) -> Refused<C>,
     ) -> Result<Self> {
         let tls = args
             .tls_cert
@@ -134,22 +134,24 @@ impl<C: Core> Listener<C> {
         let (folder, work) = (Folder::lock(&args.data)?, Arc::<Notify>::default());
         let is_folder_new = folder.holding()? == Holding::Nothing;
         let (shelf, mut sharing) = (folder.shelf(log.is_some())?, None);
-        let (store, home) = match log {
+        let (store, origin) = match log {
             Some(log) => sharing.insert(Sharing { log, shelf }).join(work.clone()).await?,
-            None => (shelf.open_store()?, folder.home()?),
+            None => {
+                (shelf.open_store()?, Origin { home: folder.home()?, run: random_uuid().to_string(), handover: None })
+            }
         };
         let setup = Setup { identity, node: folder.node_id(random_uuid())?, manager, pins, revocations };
         let identity_folder = args.identity.clone();
-        let open_core: OpenCore<C> = Box::new(move |store, home| {
+        let open_core: OpenCore<C> = Box::new(move |store, origin| {
             let identity = read_identity(&identity_folder).unwrap_or_else(|_| setup.identity.clone());
-            Ok(open_core(Base::open(store, home, Setup { identity, ..setup.clone() })?)?)
+            Ok(open_core(Base::open(store, Setup { identity, ..setup.clone() })?, origin)?)
         });
-        let node = Arc::new(Node::new(open_core(store, &home)?, work, sharing.is_some(), stop.child_token()));
+        let node = Arc::new(Node::new(open_core(store, origin.clone())?, work, sharing.is_some(), stop.child_token()));
         let socket = bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
         Ok(Self {
             node,
             open_core,
-            home,
+            origin,
             sharing,
             socket,
             tls,
@@ -162,7 +164,7 @@ impl<C: Core> Listener<C> {
     /// Serves `routes`, with `Trust`, health, reflection and the pages, until the node is stopped. `services` names
     /// them, and `background` runs beside them.
     pub async fn serve(self, routes: Routes, services: &[&str], background: impl Future<Output = ()>) -> Result<()> {
-        let Self { node, open_core, home, sharing, socket, tls, identity_folder, is_folder_new, _folder } = self;
+        let Self { node, open_core, origin, sharing, socket, tls, identity_folder, is_folder_new, _folder } = self;
         let services = &[services, &[caseledger_proto::node::trust_server::SERVICE_NAME]].concat();
         let (health, health_service) = tonic_health::server::health_reporter();
         report_health(&health, services, true).await;
@@ -197,7 +199,7 @@ impl<C: Core> Listener<C> {
             is_finishing: false.into(),
         });
         let ((), first_batch) = node.write(|_, _| ()).await?;
-        let committing = tokio::spawn(commit(committer.clone(), sharing, home));
+        let committing = tokio::spawn(commit(committer.clone(), sharing, origin));
         // It holds what the flags have asked for, which a node that lost it would never do again.
         node.settle(first_batch).await?;
         let actor = node.step(|core, _| core.base().actor().clone());
@@ -237,7 +239,7 @@ impl<C: Core> Listener<C> {
             served = serving => served,
             () = grace => Ok(()),
         };
-        let flushed = node.write(|core, _| core.flush()).await;
+        let flushed = node.write(|core, now| core.flush(now)).await;
         committer.is_finishing.store(true, Ordering::Release);
         node.work.notify_one();
         committing.await??;
@@ -248,15 +250,15 @@ impl<C: Core> Listener<C> {
 }
 
 /// Makes the node's batches durable. However that ends, the node stops, and nothing is left waiting.
-async fn commit<C: Core>(committer: Arc<Committer<C>>, sharing: Option<Sharing>, home: String) -> Result<()> {
+async fn commit<C: Core>(committer: Arc<Committer<C>>, sharing: Option<Sharing>, origin: Origin) -> Result<()> {
     let node = &committer.node;
     let ended = match sharing.zip(node.wishes.as_ref()) {
         Some((sharing, wishes)) => committer.take_turns(sharing, wishes).await,
-        None => committer.write_batches(&home).await,
+        None => committer.write_batches(&origin).await,
     };
     node.stop.cancel();
     let _core = node.core.lock();
-    committer.begin_anew(node.durable(), Writing::Refused);
+    committer.begin_anew(node.last_durable_batch(), Writing::Refused);
     ended
 }
 

@@ -109,7 +109,7 @@ pub async fn list_invitations<C: Core>(
     request: pb::ListInvitationsRequest,
 ) -> Result<pb::ListInvitationsResponse> {
     let show = |base: &mut Base, id: CaseId| {
-        let Some(case) = base.store.case(id)?.filter(|case| case.incomplete.is_none()) else { return Ok(None) };
+        let Some(case) = base.store.case(id)?.filter(|case| case.is_shown_to(actor)) else { return Ok(None) };
         let ended = case.state.ended_embargo(actor);
         let shown = pb::ListInvitationsResponse {
             invitations: case.state.invitations(actor).into_iter().map(|each| invitation_view(id, each)).collect(),

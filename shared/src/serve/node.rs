@@ -21,11 +21,11 @@ use super::{
     watch::Watchers,
 };
 use crate::{
-    chain::{Entry, Now},
-    core::{Core, LinkId},
+    chain::{Entry, Now, Time},
+    core::{Belief, Core, LinkId},
     refusal,
     refusal::{Refusal, Result},
-    store::{Disk, Mark, Plan},
+    store::{Disk, Mark, Plan, Seal},
 };
 
 /// Past this, writers wait for the disk, and flow control passes the wait on to their senders.
@@ -44,7 +44,14 @@ pub(super) struct Progress {
     /// Counts the times that the log has been opened again. A ticket of an earlier opening is void. It changes
     /// only under the core's lock.
     pub opening: u64,
-    pub durable: Mark,
+    /// The last batch that is durable.
+    pub last_batch: Option<Seal>,
+}
+
+impl Progress {
+    pub fn durable(&self) -> Mark {
+        self.last_batch.map_or(Mark::default(), |batch| batch.end())
+    }
 }
 
 /// Whether a step may append. It changes only under the core's lock.
@@ -74,6 +81,8 @@ pub struct Node<C> {
     pub(super) watchers: Watchers,
     /// Rises whenever a token that counted may have stopped counting.
     pub(super) access_epoch: watch::Sender<u64>,
+    /// The core's, as of the last step. Whoever needs only the time does not wait for the core's lock.
+    pub(super) belief: Mutex<Belief>,
     pub(super) meters: Meters,
     pub(super) sessions: Sessions,
     pub(super) stop: Stop,
@@ -89,7 +98,8 @@ impl<C: Core> Node<C> {
     pub(super) fn new(mut core: C, work: Arc<Notify>, is_shared: bool, stop: Stop) -> Self {
         let store = &core.base().store;
         let (disk, progress) =
-            (store.disk().clone(), watch::Sender::new(Progress { opening: 0, durable: store.written_end() }));
+            (store.disk().clone(), watch::Sender::new(Progress { opening: 0, last_batch: store.last_seal() }));
+        let belief = Mutex::new(core.base().belief());
         let (pending_bytes, marked, watchers, access_epoch, meters, sessions, links) = Default::default();
         let writing = watch::Sender::new(if is_shared { Writing::InTurn(Instant::now()) } else { Writing::Freely });
         let (core, wishes) = (Mutex::new(core), is_shared.then(Wishes::default));
@@ -104,6 +114,7 @@ impl<C: Core> Node<C> {
             marked,
             watchers,
             access_epoch,
+            belief,
             meters,
             sessions,
             stop,
@@ -117,6 +128,15 @@ impl<C: Core> Node<C> {
 
     pub(super) fn opening(&self) -> u64 {
         self.progress.borrow().opening
+    }
+
+    /// The time that the node believes.
+    pub fn time(&self) -> Time {
+        self.belief.lock().time(now())
+    }
+
+    pub fn last_durable_batch(&self) -> Option<Seal> {
+        self.progress.borrow().last_batch
     }
 
     /// Why the store takes no write, or has voided a ticket.
@@ -146,6 +166,7 @@ impl<C: Core> Node<C> {
         let (end, pending_bytes, opening) = (base.store.end(), base.store.pending_bytes(), self.opening());
         self.pending_bytes.store(pending_bytes, Ordering::Relaxed);
         if base.take_access_changed() {
+            *self.belief.lock() = base.belief();
             self.access_epoch.send_modify(|epoch| *epoch += 1);
         }
         drop(core);
@@ -180,7 +201,7 @@ impl<C: Core> Node<C> {
     pub async fn settle(&self, ticket: Ticket) -> Result<()> {
         let mut progress = self.progress.subscribe();
         let reached =
-            progress.wait_for(|progress| progress.opening > ticket.opening || progress.durable >= ticket.end).await;
+            progress.wait_for(|progress| progress.opening > ticket.opening || progress.durable() >= ticket.end).await;
         match reached.map(|progress| progress.opening == ticket.opening) {
             Ok(true) => Ok(()),
             _ => Err(self.store_failure()),

@@ -10,7 +10,7 @@ use tonic::{Status, Streaming};
 use super::{
     Stream, Writes, explain_undecoded,
     payload::struct_to_json,
-    process::{now, random_uuid},
+    process::random_uuid,
     wire::{entry_to_wire, required, results_to_wire},
 };
 use crate::{
@@ -53,7 +53,7 @@ fn parse(request: pb::SubmitRequest, sender: &ActorId, now: Time) -> Submission 
 }
 
 pub(super) async fn one(writes: &impl Writes, caller: Grant, request: pb::SubmitRequest) -> Result<pb::SubmitResponse> {
-    let (exact, act) = (request.exact, parse(request, &caller.actor, now().wall));
+    let (exact, act) = (request.exact, parse(request, &caller.actor, writes.node().time()));
     let own_stamp = act.draft.as_ref().ok().and_then(|draft| Some((draft.case, draft.act.stamp?)));
     let receipt = writes.submit(&caller, vec![act]).await?.await?.pop();
     let receipt =
@@ -87,7 +87,7 @@ pub(super) fn many<W: Writes>(
         let ended = loop {
             let is_ready = bytes < BATCH_BYTES && match acts.next() {
                 Some(Ok(request)) => {
-                    time = if batch.is_empty() { now().wall } else { time };
+                    time = if batch.is_empty() { writes.node().time() } else { time };
                     let act = parse(request, &caller.actor, time);
                     bytes += act.bytes();
                     batch.push(act);

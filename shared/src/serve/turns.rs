@@ -24,7 +24,7 @@ use super::{
     node::Writing,
 };
 use crate::{
-    core::{Core, HOME},
+    core::{Core, HOME, Origin},
     refusal::Refusal,
     store::{Batch, Mark, Seal, Shelf, Store, write_private},
 };
@@ -38,9 +38,9 @@ const TURN_TRUSTED_FOR: Duration = Duration::from_millis(100);
 
 #[tonic::async_trait]
 pub trait SharedLog: Send {
-    /// Connects afresh, and returns a name that no copy of the log shares. `moved` is notified when another manager has
+    /// Connects afresh, and says where the log is. `moved` is notified when another manager has
     /// appended. Only with `may_create` is a log made where there is none.
-    async fn connect(&mut self, moved: Arc<Notify>, may_create: bool) -> Result<String>;
+    async fn connect(&mut self, moved: Arc<Notify>, may_create: bool) -> Result<Origin>;
 
     /// The next batches, and whether there are more. None if the log does not hold `last`.
     async fn after(&mut self, last: Option<Seal>) -> Result<Option<(Vec<Batch>, bool)>>;
@@ -121,10 +121,10 @@ pub(super) struct Sharing {
 }
 
 impl Sharing {
-    /// Returns an up-to-date store and its home, in this manager's turn.
-    pub async fn join(&mut self, moved: Arc<Notify>) -> Result<(Store, String)> {
+    /// Returns an up-to-date store and its origin, in this manager's turn.
+    pub async fn join(&mut self, moved: Arc<Notify>) -> Result<(Store, Origin)> {
         let (log, mut store) = (&mut *self.log, block_in_place(|| self.shelf.open_store())?);
-        let (home, marker) = (log.connect(moved, store.last_seal().is_none()).await?, self.shelf.loss_marker());
+        let (origin, marker) = (log.connect(moved, store.last_seal().is_none()).await?, self.shelf.loss_marker());
         let (is_damaged, has_lost) =
             (!store.take_findings().damage.is_empty(), log.after(store.last_seal()).await?.is_none());
         if has_lost {
@@ -150,7 +150,7 @@ impl Sharing {
             store.batch_written(batch);
             std::fs::remove_file(marker)?;
         }
-        Ok((store, home))
+        Ok((store, origin))
     }
 }
 
@@ -161,14 +161,15 @@ impl<C: Core> Committer<C> {
             tracing::error!(
                 "cannot use the database, or the copy of it here, and calls are refused until that is over: {error:#}"
             );
-            {
-                let _core = self.node.core.lock();
-                self.begin_anew(self.node.durable(), Writing::Refused);
-            }
+            let handover = {
+                let mut core = self.node.core.lock();
+                self.begin_anew(self.node.last_durable_batch(), Writing::Refused);
+                Some(core.handover())
+            };
             // The store that failed must leave the index and the mark alone from here on.
             block_in_place(|| self.keeper.hold_still(|| *self.node.marked.lock() = Mark(u64::MAX)));
             let (mut said, mut waits) = (String::new(), super::dial::redial_waits());
-            let (store, home) = loop {
+            let (store, origin) = loop {
                 sharing.log.disconnect();
                 ensure!(!self.is_finishing.load(Ordering::Acquire), "stopped while the database was away");
                 match sharing.join(self.node.work.clone()).await.map_err(|error| format!("{error:#}")) {
@@ -178,10 +179,10 @@ impl<C: Core> Committer<C> {
                 }
                 sleep(waits.next().unwrap_or(PROBE_INTERVAL)).await;
             };
-            let mut anew = block_in_place(|| (self.open_core)(store, &home))?;
-            let (durable, mut core) = (anew.base().store.written_end(), self.node.core.lock());
+            let mut anew = block_in_place(|| (self.open_core)(store, Origin { handover, ..origin }))?;
+            let (last_batch, mut core) = (anew.base().store.last_seal(), self.node.core.lock());
             *core = anew;
-            self.begin_anew(durable, Writing::InTurn(Instant::now()));
+            self.begin_anew(last_batch, Writing::InTurn(Instant::now()));
             *self.node.marked.lock() = Mark::default();
             tracing::info!("the database is back");
         }
@@ -217,7 +218,7 @@ impl<C: Core> Committer<C> {
             for batch in batches {
                 let absorb = |core: &mut C, _| {
                     let absorbed = core.base().store.absorb(&batch)?;
-                    node.progress.send_modify(|progress| progress.durable = batch.end());
+                    node.progress.send_modify(|progress| progress.last_batch = Some(batch.seal()));
                     core.absorb(&absorbed)?;
                     anyhow::Ok((absorbed.cases, core.base().store.begin_checkpoint(false)))
                 };

@@ -35,6 +35,8 @@ pub struct Case {
     pub generation: u32,
     /// Set while the state stops short of the tail, because entries in between are missing.
     pub incomplete: Option<Incomplete>,
+    /// Set while this actor alone may see the case.
+    only_for: Option<ActorId>,
     /// Each run of entries that cannot be read: its last index, then its first.
     pub(super) missing: BTreeMap<i32, i32>,
     /// Where the copies of damaged entries lie.
@@ -69,6 +71,7 @@ impl Case {
             received_at,
             generation,
             incomplete,
+            only_for: None,
             missing,
             mended,
             recent,
@@ -82,7 +85,12 @@ impl Case {
 
     /// The last entry that `actor` may see.
     pub fn horizon(&self, actor: &ActorId) -> Option<Position> {
-        self.state.horizon(actor, self.tail).filter(|_| self.incomplete.is_none())
+        self.state.horizon(actor, self.tail).filter(|_| self.is_shown_to(actor))
+    }
+
+    /// False while the case is incomplete, or is withheld from `actor`. Not even an invitation is shown then.
+    pub fn is_shown_to(&self, actor: &ActorId) -> bool {
+        self.incomplete.is_none() && self.only_for.as_ref().is_none_or(|only| only == actor)
     }
 
     /// The index of the first entry in `recent`.
@@ -175,9 +183,24 @@ impl Store {
             .case(id)?
             .filter(|case| case.state.horizon(actor, case.tail).is_some())
             .ok_or_else(|| not_found(id))?;
-        let incomplete =
-            || refusal!(Recovering, "entries of {id} are damaged or lost here, and are being taken back from peers");
-        Ok((case, case.horizon(actor).ok_or_else(incomplete)?))
+        let not_shown = || match case.incomplete {
+            Some(_) => {
+                refusal!(Recovering, "entries of {id} are damaged or lost here, and are being taken back from peers")
+            }
+            None => refusal!(Recovering, "the manager serves {id} to nobody until its operator has looked into it"),
+        };
+        Ok((case, case.horizon(actor).ok_or_else(not_shown)?))
+    }
+
+    /// Shows the case to this actor alone, or with none to all its participants again. The log does not record it.
+    pub fn show_only_to(&mut self, id: CaseId, actor: Option<ActorId>) {
+        if let Some(case) = self.cases.loaded.get_mut(&id) {
+            case.only_for.clone_from(&actor);
+        }
+        match actor {
+            Some(actor) => self.withheld.insert(id, actor),
+            None => self.withheld.remove(&id),
+        };
     }
 
     pub(super) fn existing(&mut self, id: CaseId) -> Result<&mut Case> {
@@ -193,7 +216,8 @@ impl Store {
             hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
             hash_map::Entry::Vacant(place) => {
                 let Some(head) = self.index.get(&key::head(id))? else { return Ok(None) };
-                let case = Case::new(decode(&self.index.get(&key::state(id))?.unwrap_or_default())?, decode(&head)?);
+                let state = decode(&self.index.get(&key::state(id))?.unwrap_or_default())?;
+                let case = Case { only_for: self.withheld.get(&id).cloned(), ..Case::new(state, decode(&head)?) };
                 cache.added_bytes += case.estimated_bytes();
                 // Damage that a read has found is in no record, and so in no listing.
                 self.to_mend.extend((!case.missing.is_empty()).then_some(id));

@@ -40,9 +40,9 @@ impl fmt::Display for Mark {
     }
 }
 
-/// Numbered segments, and a high-water mark kept apart from them.
+/// Numbered segments, and two small values that are kept apart from them and written over.
 pub trait Disk: Send + Sync {
-    /// Where each segment ends, in order. A segment may end in zeros that were never part of a batch.
+    /// Where each segment ends, in order. A segment may end in filler or zeros that were never part of a batch.
     fn segment_ends(&self) -> io::Result<Vec<Mark>>;
 
     fn read(&self, at: Mark, into: &mut [u8]) -> io::Result<()>;
@@ -62,4 +62,10 @@ pub trait Disk: Send + Sync {
     fn high_water(&self) -> io::Result<Mark>;
 
     fn set_high_water(&self, mark: Mark) -> io::Result<()>;
+
+    /// What a replica last gave to [`Disk::set_head_token`], or nothing.
+    fn head_token(&self) -> io::Result<Vec<u8>>;
+
+    /// Keeps a head token that came with no entry, so that an idle log does not grow. A power cut may lose or spoil it.
+    fn set_head_token(&self, token: &[u8]) -> io::Result<()>;
 }

@@ -11,14 +11,15 @@ use std::{
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
-use super::{Disk, Mark};
+use super::{Disk, Mark, log::FILLER};
 
 /// A sync over blocks that were written before need not touch the file system's journal, and takes half the time.
-/// So small batches go over zeros, written this far ahead. For large ones the zeros would cost more than they save.
-const ZEROS_AHEAD_BYTES: usize = 512 << 10;
+/// So small batches go over filler, written this far ahead. For large ones the filler would cost more than it saves.
+const FILLER_BYTES: usize = 512 << 10;
 const SMALL_BATCH_BYTES: usize = 96 << 10;
+const HEAD_TOKEN: &str = "head-token";
 
-/// `log/` in a data folder, and the high-water mark beside it.
+/// `log/` in a data folder, and the small files beside it.
 pub struct Files {
     folder: PathBuf,
     segments: Cache<u32, Arc<File>>,
@@ -111,10 +112,10 @@ impl Disk for Files {
         let mut file_end = self.file_end.lock();
         if end > *file_end {
             *file_end = end;
-            // The zeros only save time, so a disk too full for them is no failure.
-            if bytes.len() <= SMALL_BATCH_BYTES && file.write_all_at(&vec![0; ZEROS_AHEAD_BYTES], end.offset()).is_ok()
+            // The filler only saves time, so a disk too full for it is no failure.
+            if bytes.len() <= SMALL_BATCH_BYTES && file.write_all_at(&vec![FILLER; FILLER_BYTES], end.offset()).is_ok()
             {
-                *file_end = end + ZEROS_AHEAD_BYTES;
+                *file_end = end + FILLER_BYTES;
             }
         }
         Ok(())
@@ -151,5 +152,18 @@ impl Disk for Files {
         let mark = mark.0.to_le_bytes();
         self.high_water.write_all_at(&[&mark[..], &crc32fast::hash(&mark).to_le_bytes()].concat(), 0)?;
         self.high_water.sync_data()
+    }
+
+    fn head_token(&self) -> io::Result<Vec<u8>> {
+        match fs::read(self.folder.join(HEAD_TOKEN)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            read => read,
+        }
+    }
+
+    fn set_head_token(&self, token: &[u8]) -> io::Result<()> {
+        let file = private_file(&self.folder.join(HEAD_TOKEN))?;
+        file.write_all_at(token, 0)?;
+        file.set_len(token.len() as u64)
     }
 }

@@ -189,4 +189,12 @@ impl<F: Fn(u64) + Send + Sync> Disk for Untouched<F> {
     fn set_high_water(&self, _: Mark) -> io::Result<()> {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
     }
+
+    fn head_token(&self) -> io::Result<Vec<u8>> {
+        self.0.head_token()
+    }
+
+    fn set_head_token(&self, _: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
 }

@@ -13,6 +13,9 @@ pub(super) const SEGMENT_HEADER_BYTES: usize = 16;
 pub(super) const BATCH_MAGIC: [u8; 4] = [0xff, b'C', b'L', b'B'];
 pub(super) const BATCH_HEADER_BYTES: usize = 16;
 pub(super) const RECORD_HEADER_BYTES: usize = 8;
+/// What a segment holds where no batch has been written yet. It is in no UTF-8 text, is six bit flips away from a
+/// batch's first byte, and is not what a failing disk leaves behind. So it tells "not written yet" from "damaged".
+pub(super) const FILLER: u8 = 0xc0;
 /// A burst should not leave its buffer behind for good.
 const SPARE_BYTES_MAX: usize = 8 << 20;
 

@@ -4,6 +4,8 @@
 //! any peer can be trusted. Where they were never applied, the case's state stops short of them, and the case is
 //! *incomplete*: it shows nothing and takes nothing until all are back.
 
+use std::ops::Bound;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -57,6 +59,15 @@ impl Store {
     /// The cases that lack entries.
     pub fn cases_to_mend(&self) -> impl Iterator<Item = CaseId> {
         self.to_mend.iter().copied()
+    }
+
+    /// Those of them after `case`, in order.
+    pub fn cases_to_mend_after(&self, case: Option<CaseId>) -> impl Iterator<Item = CaseId> {
+        self.to_mend.range((case.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).copied()
+    }
+
+    pub fn needs_mending(&self, case: CaseId) -> bool {
+        self.to_mend.contains(&case)
     }
 
     /// Takes note of an entry that cannot be read, with those straight after it that cannot either.
@@ -134,6 +145,10 @@ impl Store {
         let is_missing = self.case(entry.case)?.is_some_and(|case| case.missing.contains_key(&entry.index));
         if !is_missing || self.expected_hash(entry.case, entry.index).ok() != Some(entry.position().hash) {
             return Ok(Mended::No);
+        }
+        let damaged = self.plan(entry.case, entry.index - 1, entry.index, 0)?.locations.pop();
+        if let Some(damaged) = damaged.filter(|location| *location != NOWHERE) {
+            self.note_repaired(damaged);
         }
         let location = self.log.append(&Record::Mend(StoredEntry::new(entry, retry)));
         self.index_mend(&StoredEntry::new(entry, retry), location)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    Disk, Index, Mark, Store, Tuning,
+    Damage, Disk, Index, Mark, Store, Tuning,
     checkpoint::covered_by,
     log::{Location, Log},
     mend::MISSING,
@@ -24,7 +24,7 @@ const PROGRESS_STEP_BYTES: u64 = 512 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Findings {
     /// Each stretch that held batches once, and is damaged or gone.
-    pub damage: Vec<(Mark, Mark)>,
+    pub damage: Vec<Damage>,
     /// The last batch, if it was cut off as torn.
     pub torn: Vec<u8>,
 }
@@ -75,6 +75,7 @@ impl Store {
             moved,
             appended,
             to_mend,
+            withheld: Default::default(),
             findings,
             past_states,
         };
@@ -102,24 +103,18 @@ impl Store {
                     }
                 }
                 Found::Damage { from, to } => {
-                    store.findings.damage.push((from, to));
                     // Unless a later batch follows, the log goes on in a segment of its own.
                     store.log.resume_at(scan.unused_segment());
                     scan.salvage(from, to)?;
+                    store.findings.damage.push(Damage::around(from, to, scan.records().map(|(location, _)| location)));
                     store.replay_all(&scan)?;
                     continue;
                 }
-                Found::Torn { from, to } => {
-                    store.findings.torn = vec![0; (to.0 - from.0) as usize];
-                    disk.read(from, &mut store.findings.torn)?;
-                    let kept_in = disk.keep_aside(from, &store.findings.torn)?;
+                Found::Torn { from, bytes } => {
+                    let kept_in = disk.keep_aside(from, &bytes)?;
                     disk.cut(from)?;
-                    tracing::warn!(
-                        kept_in,
-                        "cut off a torn last batch of {} bytes at {from}",
-                        store.findings.torn.len()
-                    );
-                    break;
+                    tracing::warn!(kept_in, "cut off a torn last batch of {} bytes at {from}", bytes.len());
+                    store.findings.torn = bytes;
                 }
                 Found::End => break,
             }

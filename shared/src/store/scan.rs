@@ -5,12 +5,14 @@ use anyhow::{Result, ensure};
 use super::{
     Disk, Mark,
     log::{
-        BATCH_HEADER_BYTES, BATCH_MAGIC, FORMAT_VERSION, Location, RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES,
+        BATCH_HEADER_BYTES, BATCH_MAGIC, FILLER, FORMAT_VERSION, Location, RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES,
         SEGMENT_MAGIC, Seal, split_record,
     },
 };
 
 const SEARCH_BYTES: usize = 1 << 20;
+/// No record has this much filler in a row, not even in a hash.
+const FILLER_RUN: [u8; 16] = [FILLER; 16];
 
 /// What comes next in the log.
 pub(super) enum Found {
@@ -21,12 +23,17 @@ pub(super) enum Found {
         from: Mark,
         to: Mark,
     },
-    /// The start of a batch that was never durable.
+    /// What follows the log's end, and is to be cut off: the start of a batch that was never durable, or all that a
+    /// copy of a running log has after a hole. The scan goes on as if it had been cut.
     Torn {
         from: Mark,
-        to: Mark,
+        bytes: Vec<u8>,
     },
     End,
+}
+
+fn is_written(byte: &u8) -> bool {
+    ![0, FILLER].contains(byte)
 }
 
 pub(super) struct Scan<'a> {
@@ -124,13 +131,40 @@ impl<'a> Scan<'a> {
         let (later_batch, last_written) = self.search(from)?;
         // What follows damage with no batch between is part of it.
         let last_written = last_written.filter(|_| !self.is_after_damage);
+        if let Some(to) = later_batch.or(last_written)
+            && self.is_hole(from, to)?
+        {
+            return self.end_at(from);
+        }
         // One batch is written at a time, so a later one proves that this one was once durable.
         let in_later_segment = last_written.filter(|to| to.segment() > from.segment());
         if let Some(to) = later_batch.or((from < self.high_water).then_some(self.high_water).max(in_later_segment)) {
             (self.at, self.is_after_damage) = (to, true);
             return Ok(Found::Damage { from, to });
         }
-        Ok(last_written.map_or(Found::End, |to| Found::Torn { from, to }))
+        if last_written.is_some() { self.end_at(from) } else { Ok(Found::End) }
+    }
+
+    /// Whether a copier read the stretch before its batches were written, and read on later. All that was durable when
+    /// the copy began lies before such a hole. Only the segment that was being written can have one.
+    fn is_hole(&self, from: Mark, to: Mark) -> Result<bool> {
+        if self.ends.last().is_none_or(|end| end.segment() != from.segment()) {
+            return Ok(false);
+        }
+        let mut bytes = vec![0; (to.0 - from.0) as usize];
+        self.disk.read(from, &mut bytes)?;
+        // Release 0.1 filled with zeros. Damage leaves zeros too, but seldom from exactly where a batch starts.
+        let starts_unwritten = bytes.starts_with(&[FILLER]) || from.offset() > 0 && bytes.starts_with(&[0; 4]);
+        Ok(starts_unwritten && from >= self.high_water || memchr::memmem::find(&bytes, &FILLER_RUN).is_some())
+    }
+
+    /// Ends the last segment at `from`.
+    fn end_at(&mut self, from: Mark) -> Result<Found> {
+        let Some(end) = self.ends.iter_mut().find(|end| end.segment() == from.segment()) else { return Ok(Found::End) };
+        let mut rest = vec![0; (std::mem::replace(end, from).0 - from.0) as usize];
+        self.disk.read(from, &mut rest)?;
+        rest.truncate(rest.iter().rposition(is_written).map_or(0, |last| last + 1));
+        Ok(Found::Torn { from, bytes: rest })
     }
 
     fn holds(&self, at: Mark, bytes: usize) -> bool {
@@ -152,7 +186,7 @@ impl<'a> Scan<'a> {
         Ok(seal.locate(&self.body).map(|records| self.records = records).map(|()| seal))
     }
 
-    /// Looks on from `from` for a whole batch. Failing that, finds where the last byte that is not zero ends.
+    /// Looks on from `from` for a whole batch. Failing that, finds where the last byte that was written ends.
     fn search(&mut self, from: Mark) -> Result<(Option<Mark>, Option<Mark>)> {
         let (mut chunk, mut last_written) = (Vec::new(), None);
         for end in self.ends.clone().into_iter().filter(|end| *end > from) {
@@ -165,7 +199,7 @@ impl<'a> Scan<'a> {
                         return Ok((Some(at + place), None));
                     }
                 }
-                last_written = chunk.iter().rposition(|byte| *byte != 0).map(|last| at + last + 1).or(last_written);
+                last_written = chunk.iter().rposition(is_written).map(|last| at + last + 1).or(last_written);
                 at = at + chunk.len();
             }
         }

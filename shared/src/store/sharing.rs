@@ -1,5 +1,7 @@
 //! A log that several nodes write in turns: taking in another's batches, and moving a log there.
 
+use std::io;
+
 use anyhow::{Context, Result, ensure};
 
 use super::{
@@ -26,6 +28,18 @@ impl Store {
     /// The last batch that was taken or taken in.
     pub fn last_seal(&self) -> Option<Seal> {
         self.log.seal
+    }
+
+    /// Whether the log has this very batch. A log that was rolled back to before it has not, however far it has grown.
+    pub fn holds_batch(&self, seal: Seal) -> io::Result<bool> {
+        if seal.end() > self.written_end() {
+            return Ok(false);
+        }
+        let mut header = seal.header;
+        match self.log.disk.read(seal.at, &mut header) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound) => Ok(false),
+            read => read.map(|()| header == seal.header),
+        }
     }
 
     /// Takes in the next batch of a shared log. It is durable there, so the copy here is not synced.
@@ -60,21 +74,21 @@ impl Store {
         Ok(absorbed)
     }
 
-    /// Every record that can be read, and then one more fact, as the batches of a log with no damage in it.
-    pub fn repack(&self, (name, value): (&str, &str)) -> Result<impl Iterator<Item = Result<Batch>>> {
+    /// Every record that can be read, and then these facts, as the batches of a log with no damage in it.
+    pub fn repack(&self, facts: &[(String, serde_json::Value)]) -> Result<impl Iterator<Item = Result<Batch>>> {
         let (disk, segment_bytes) = (&self.log.disk, self.tuning.segment_bytes);
         let (mut scan, mut log) = (Scan::new(&**disk, Default::default())?, Log::new(disk.clone(), segment_bytes));
-        let mut last = Some(to_json(&value));
+        let mut is_done = false;
         let mut next = move || {
-            while log.pending_bytes() < REPACKED_BYTES
-                && let Some(value) = &last
-            {
+            while log.pending_bytes() < REPACKED_BYTES && !is_done {
                 match scan.next(segment_bytes)? {
                     Found::Batch(_) => {}
                     Found::Damage { from, to } => scan.salvage(from, to)?,
                     Found::Torn { .. } | Found::End => {
-                        log.append(&Record::Fact { name, value });
-                        last = None;
+                        for (name, value) in facts {
+                            log.append(&Record::Fact { name, value: &to_json(value) });
+                        }
+                        is_done = true;
                         break;
                     }
                 }

@@ -104,7 +104,12 @@ impl Grant {
     }
 
     pub fn check_expiry(&self, now: Time) -> Result<()> {
-        require!(now < self.expires, TokenExpired, "the token has expired; make a new one with `caseledger token`");
+        require!(
+            now < self.expires,
+            TokenExpired,
+            "the token has expired; make a new one with `caseledger token`. It ended at {}, and it is {now} here",
+            self.expires
+        );
         Ok(())
     }
 

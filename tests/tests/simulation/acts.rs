@@ -3,21 +3,29 @@
 use std::time::Duration;
 
 use case_manager::core::NewCase;
-use caseledger_shared::{case::Role, chain::CaseId, core::Core, serve::parse_submission};
+use caseledger_shared::{
+    case::Role,
+    chain::CaseId,
+    core::{Core, Purpose},
+    protocol::Receipt,
+    refusal::Result,
+    serve::parse_submission,
+};
 use caseledger_tests::{add, note, on};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::world::{ManagerOutput, ORGANISATIONS, World};
+use crate::world::{ManagerOutput, ORGANISATIONS, PROTECTED, World, grant};
 
 impl World {
     pub fn create_case(&mut self) {
         let (creator, owner) = (self.random.usize(..ORGANISATIONS), self.random.usize(..ORGANISATIONS));
+        let now = self.manager.now(self.now);
         let Some(manager) = self.manager.core.as_mut().filter(|_| self.cases.len() < 4) else { return };
         let (case, owner) =
             (CaseId(Uuid::from_u128(self.random.u128(..))), Some(self.organisations[owner].actor().clone()));
         let new = NewCase { case, name: "simulated".into(), id: None, owner, owner_roles: vec![Role::Vendor] };
-        self.cases.extend(manager.create_case(self.organisations[creator].actor(), new, self.now));
+        self.cases.extend(manager.create_case(self.organisations[creator].actor(), new, now));
     }
 
     /// The actor and the activity of a plausible next act.
@@ -75,21 +83,48 @@ impl World {
 
     /// Through one of the actor's replicas, or straight to the manager.
     fn send(&mut self, number: usize) {
-        let ((organisation, case, text), place) = (&self.sent[number], self.random.usize(..self.sites.len()));
-        let (case, actor, site) = (*case, self.organisations[*organisation].actor(), &mut self.sites[place]);
-        let mut act = parse_submission(&case.to_string(), Ok(text.clone()), actor, self.now.wall);
-        if let Some(replica) = site.machine.core.as_mut().filter(|_| site.organisation == *organisation) {
-            let receipts = self.receipts.clone();
-            let keep = move |results: Result<Vec<_>, _>| {
-                receipts.lock().extend(results.into_iter().flatten().flatten().map(|receipt| (case, receipt)))
+        let ((organisation, case, text), place) = (self.sent[number].clone(), self.random.usize(..self.sites.len()));
+        let site = &mut self.sites[place];
+        let now = site.machine.now(self.now);
+        if let Some(replica) = site.machine.core.as_mut().filter(|_| site.organisation == organisation) {
+            let act = parse_submission(&case.to_string(), Ok(text), self.organisations[organisation].actor(), now.wall);
+            let answers = self.answers.clone();
+            let keep = move |results: Result<Vec<_>>| {
+                answers.lock().push((case, organisation, results.and_then(|mut results| results.remove(0))))
             };
-            replica.forward(vec![act], Box::new(keep), self.now);
-        } else if let Some(manager) = &mut self.manager.core {
-            if let (Ok(draft), Ok((_, horizon))) = (&mut act.draft, manager.base().store.visible(case, actor)) {
+            replica.forward(vec![act], Box::new(keep), now);
+        } else if self.manager.core.is_some() {
+            let is_signed = self.random.u8(..4) < if organisation == PROTECTED { 3 } else { 1 };
+            let result = self.submit_directly(organisation, case, &text, is_signed);
+            self.manager.hold_back(ManagerOutput::Results((case, organisation, result)));
+        }
+    }
+
+    /// Stamps the act with the last entry that its sender may see, and has the manager judge it.
+    pub fn submit_directly(
+        &mut self,
+        organisation: usize,
+        case: CaseId,
+        text: &str,
+        is_signed: bool,
+    ) -> Result<Receipt> {
+        let (identity, true_time) = (self.organisations[organisation].clone(), self.now);
+        let (manager, now) = self.manager();
+        // The command publishes its manifest before each act.
+        manager.base().admit(identity.manifest()).unwrap();
+        manager.check_grant(&grant(&identity), Purpose::Ledger, now)?;
+        let mut act = parse_submission(&case.to_string(), Ok(text.into()), identity.actor(), true_time.wall);
+        if let Ok(draft) = &mut act.draft {
+            if let Ok((_, horizon)) = manager.base().store.visible(case, identity.actor()) {
                 draft.stamp(horizon).unwrap();
             }
-            let receipts = manager.submit(actor, None, vec![act], self.now).into_iter().flatten().collect();
-            self.manager.hold_back(ManagerOutput::Receipts(case, receipts));
+            if is_signed {
+                draft.sign(identity.key());
+            }
         }
+        let result = manager.submit(identity.actor(), None, vec![act], now).remove(0);
+        let is_new = result.as_ref().is_ok_and(|receipt| !receipt.duplicate);
+        assert!(!is_new || is_signed || organisation != PROTECTED, "a protected actor's act is admitted with no proof");
+        result
     }
 }

@@ -14,6 +14,7 @@ pub struct Platters {
     /// Each segment's bytes, and how many of them are synced.
     pub segments: BTreeMap<u32, (Vec<u8>, usize)>,
     pub high_water: Mark,
+    pub head_token: Vec<u8>,
     pub kept_aside: Vec<Vec<u8>>,
     /// The power fails during the next sync.
     pub fails_next_sync: bool,
@@ -89,6 +90,15 @@ impl Disk for FakeDisk {
 
     fn set_high_water(&self, mark: Mark) -> io::Result<()> {
         self.0.lock().high_water = mark;
+        Ok(())
+    }
+
+    fn head_token(&self) -> io::Result<Vec<u8>> {
+        Ok(self.0.lock().head_token.clone())
+    }
+
+    fn set_head_token(&self, token: &[u8]) -> io::Result<()> {
+        self.0.lock().head_token = token.to_vec();
         Ok(())
     }
 }

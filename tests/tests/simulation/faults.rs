@@ -29,10 +29,17 @@ fn arrivals<T: Clone>(wire: &mut VecDeque<T>, random: &mut Rng, trouble: u8) -> 
 }
 
 impl World {
-    /// `trouble` is the percentage of messages that the network mistreats.
-    pub fn step(&mut self, trouble: u8) {
-        let place = self.random.usize(..self.sites.len());
-        match self.random.u16(..1000) {
+    pub fn run(&mut self, steps: usize) {
+        for _ in 0..steps {
+            self.step();
+            self.check();
+        }
+    }
+
+    fn step(&mut self) {
+        let (place, trouble) = (self.random.usize(..self.sites.len()), self.trouble);
+        match self.random.u16(..1020) {
+            820..827 | 977..979 | 1000.. if self.is_in_disaster => {}
             0..170 => self.act(),
             170..185 => self.retry(),
             185..200 => self.create_case(),
@@ -55,7 +62,8 @@ impl World {
                 self.connect(place);
             }
             955..963 => self.disconnect(place),
-            963..967 => self.crash_manager(),
+            963..966 => self.crash_manager(),
+            966 => self.stop_manager(),
             967..977 => {
                 self.disconnect(place);
                 self.sites[place].machine.crash(&mut self.random);
@@ -65,13 +73,26 @@ impl World {
                 self.sites[place].machine.wipe();
             }
             979..995 => self.deliver_false_entry(place),
-            _ => self.nag(place),
+            995..1000 => self.nag(place),
+            1000..1008 => self.take_snapshot(),
+            _ => self.redial_all(),
         }
         self.release();
         self.check_signed(place);
     }
 
+    /// Replicas that are up dial again within a second, which keeps a start from taking much of a run.
+    fn redial_all(&mut self) {
+        self.boot_manager();
+        for place in 0..self.sites.len() {
+            if self.sites[place].machine.core.is_some() {
+                self.connect(place);
+            }
+        }
+    }
+
     fn carry(&mut self, place: usize, trouble: u8) {
+        self.deliver_head_tokens(place);
         let Some(link) = &mut self.sites[place].link else { return };
         let (up, down) =
             (arrivals(&mut link.up, &mut self.random, trouble), arrivals(&mut link.down, &mut self.random, trouble));
@@ -87,10 +108,8 @@ impl World {
         let machine = &mut self.sites[place].machine;
         let (Some(case), Some(replica)) = (self.random.choice(&self.cases).copied(), &mut machine.core) else { return };
         let Some(tail) = replica.tail(case).unwrap().filter(|tail| tail.index >= 0) else { return };
-        let (last, actor) = (
-            entry_to_wire(replica.base().store.entry(case, tail.index).unwrap(), true),
-            machine.identity.actor().as_str(),
-        );
+        let Ok(last) = replica.base().store.entry(case, tail.index) else { return };
+        let (last, actor) = (entry_to_wire(last, true), machine.identity.actor().as_str());
         let next = forged_note(&last, actor);
         let entry = match self.random.u8(..6) {
             0 => pb::CaseLedgerEntry { log_object_id: "altered".into(), ..next },
@@ -109,7 +128,13 @@ impl World {
         else {
             return;
         };
-        let position = replica.base().store.case(case).unwrap().map(|case| case.state.seed.genesis());
+        let position = replica
+            .base()
+            .store
+            .case(case)
+            .unwrap()
+            .filter(|case| case.incomplete.is_none())
+            .map(|case| case.state.seed.genesis());
         let before = replays(self);
         for _ in 0..5 {
             self.deliver_up(place, up_to_wire(ToManager::Reject(Statement { case, position })));

@@ -1,5 +1,7 @@
 //! Rotations, revocations, and a manager that signs a second history for one replica.
 
+use std::time::Duration;
+
 use caseledger_proto::{self as pb, manager_message::Kind as Down};
 use caseledger_shared::{
     chain::Entry,
@@ -9,9 +11,13 @@ use caseledger_shared::{
     serve::wire::entry_to_wire,
     trust::{ForkProof, Manifest},
 };
-use caseledger_tests::forged_note;
+use caseledger_tests::{forged_note, note, on};
 
-use crate::world::{ORGANISATIONS, World, identity, key};
+use crate::{
+    paths::Path,
+    script::{CASE, GUEST, OWNER},
+    world::{ORGANISATIONS, World, identity, key},
+};
 
 impl World {
     /// The files change at once. Each node notices them in its own time.
@@ -26,9 +32,11 @@ impl World {
     pub fn revoke(&mut self) {
         let owner = self.random.usize(..ORGANISATIONS);
         let revocation = Manifest::revocation(self.organisations[owner].actor().clone(), &key(owner, 0)).unwrap();
-        if let Some(manager) = &mut self.manager.core {
+        if self.manager.core.is_some() {
+            self.oracle.revoked.insert(owner);
+            let (manager, now) = self.manager();
             manager.base().admit(&revocation).unwrap();
-            manager.follow_up_keys(self.now).unwrap();
+            manager.follow_up_keys(now).unwrap();
         }
     }
 
@@ -61,12 +69,10 @@ impl World {
         for &case in &self.cases {
             let base = replica.base();
             if let Some(before) = self.oracle.signed.get(&(place, case)) {
-                assert!(base.store.holds(case, *before).unwrap(), "a replica has given up a signed entry");
+                assert_ne!(base.store.holds(case, *before), Ok(false), "a replica has given up a signed entry");
             }
-            assert!(
-                !base.is_forked(case) || self.oracle.cheated.contains(&(place, case)),
-                "an honest manager is accused"
-            );
+            assert!(!base.is_forked(case) || self.oracle.is_exempt(place, case), "an honest manager is accused");
+            self.paths.reach_if(base.is_forked(case), Path::ReplicaProvedFork);
             if let Some(vote) = base.managers_vote(case).unwrap() {
                 self.oracle.signed.insert((place, case), vote.ledger_position);
             }
@@ -78,7 +84,7 @@ impl World {
         let manager = self.manager.core.as_mut().unwrap().base();
         for (place, site) in self.sites.iter_mut().enumerate().filter(|(_, site)| site.link.is_some()) {
             let replica = site.machine.core.as_mut().unwrap().base();
-            for &case in &self.cases {
+            for &case in self.cases.iter().filter(|case| !self.oracle.stranded.contains(&(place, **case))) {
                 let Ok((_, horizon)) = manager.store.visible(case, site.machine.identity.actor()) else { continue };
                 let Some(signed) = replica.managers_vote(case).unwrap().map(|vote| vote.ledger_position) else {
                     panic!("no signature has come")
@@ -105,11 +111,12 @@ impl World {
                 }
             }
         }
-        for &case in self.cases.iter().filter(|case| self.oracle.cheated.iter().all(|(_, cheated)| cheated != *case)) {
+        for &case in self.cases.iter().filter(|case| !self.oracle.has_second_history(**case)) {
             let Some((tail, validators)) = manager
                 .store
                 .case(case)
                 .unwrap()
+                .filter(|case| case.incomplete.is_none())
                 .map(|case| (case.tail, Vec::from_iter(case.state.validators_at(case.tail.index).copied())))
             else {
                 continue;
@@ -125,4 +132,30 @@ impl World {
             }
         }
     }
+}
+
+#[test]
+fn a_cut_off_that_was_signed_just_as_the_manager_rotated_is_signed_again() {
+    let mut world = World::with_guest();
+    let removal = world.write(OWNER, on("Remove", world.organisations[GUEST].actor().as_str())).unwrap();
+    world.write(OWNER, note("past the cut-off")).unwrap();
+    world.run_until_quiet();
+    let send = |world: &mut World| {
+        world.poll(GUEST);
+        world.manager.commit();
+        world.release();
+        std::mem::take(&mut world.sites[GUEST].link.as_mut().unwrap().gossip_down)
+    };
+    (0..2).for_each(|_| world.pass_time(Duration::from_secs(1)));
+    let under_old_key = send(&mut world);
+    world.manager.identity = identity(ORGANISATIONS, 2);
+    world.manager.keep_up();
+    let new_manifest = send(&mut world);
+    assert!(!under_old_key.is_empty() && !new_manifest.is_empty());
+    new_manifest.into_iter().chain(under_old_key).for_each(|message| world.gossip_down(GUEST, message));
+
+    let signed = |world: &mut World| world.replica(GUEST).base().managers_vote(CASE).unwrap().unwrap().index();
+    assert!(signed(&mut world) < removal);
+    world.idle(2);
+    assert_eq!(signed(&mut world), removal);
 }

@@ -3,14 +3,14 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use caseledger_shared::{
-    chain::NodeId,
+    chain::{NodeId, Now, Time},
     core::{Base, Core, Setup},
-    store::{Checkpoint, Disk, Mark, Store, Tuning},
+    store::{Checkpoint, Disk, Mark, Seal, Store, Tuning},
     trust::{Identity, Manifest},
 };
 use fastrand::Rng;
 
-use crate::disk::{FakeDisk, FakeIndex};
+use crate::disk::{FakeDisk, FakeIndex, Platters};
 
 /// Small enough that a short run rolls segments, checkpoints and evicts cases.
 pub const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
@@ -21,7 +21,10 @@ pub struct Machine<C, Output> {
     pub disk: Arc<FakeDisk>,
     pub index: Arc<FakeIndex>,
     pub core: Option<C>,
-    durable: Mark,
+    /// How many seconds its wall clock is ahead.
+    pub skew_seconds: i64,
+    /// The last batch that is durable.
+    pub durable: Option<Seal>,
     checkpoint: Option<Checkpoint>,
     /// What the core has produced, each with the place up to which the log must be durable first.
     held_back: VecDeque<(Mark, Output)>,
@@ -30,17 +33,25 @@ pub struct Machine<C, Output> {
 impl<C: Core, Output> Machine<C, Output> {
     pub fn new(identity: Identity, node: NodeId) -> Self {
         let (disk, index, durable, held_back) = Default::default();
-        Self { identity, node, disk, index, core: None, durable, checkpoint: None, held_back }
+        Self { identity, node, disk, index, core: None, skew_seconds: 0, durable, checkpoint: None, held_back }
+    }
+
+    /// The present, by this machine's clock.
+    pub fn now(&self, true_time: Now) -> Now {
+        Now { wall: Time(true_time.wall.0 + self.skew_seconds * 1_000_000), ..true_time }
+    }
+
+    pub fn durable_end(&self) -> Mark {
+        self.durable.map_or(Mark::default(), |batch| batch.end())
     }
 
     pub fn boot(&mut self, manager: Option<Manifest>, open: impl FnOnce(Base) -> C) {
         assert!(Store::index_fits(&*self.disk, &*self.index), "the index is ahead of the log");
         let store = Store::open(self.disk.clone(), self.index.clone(), TUNING).unwrap();
-        self.durable = store.end();
+        self.durable = store.last_seal();
         self.core = Some(open(
             Base::open(
                 store,
-                "",
                 Setup {
                     identity: self.identity.clone(),
                     node: self.node,
@@ -69,6 +80,21 @@ impl<C: Core, Output> Machine<C, Output> {
         }
     }
 
+    /// Stops as on SIGTERM.
+    pub fn stop(&mut self, true_time: Now) {
+        let now = self.now(true_time);
+        self.core.iter_mut().for_each(|core| core.flush(now).unwrap());
+        self.commit();
+        self.keep_up();
+        self.core = None;
+        self.held_back.clear();
+    }
+
+    /// A stopped machine with the same identity, and this disk.
+    pub fn with_disk(&self, platters: Platters) -> Self {
+        Self { disk: Arc::new(FakeDisk(platters.into())), ..Self::new(self.identity.clone(), self.node) }
+    }
+
     /// Loses the whole data folder.
     pub fn wipe(&mut self) {
         *self = Self::new(self.identity.clone(), self.node);
@@ -80,7 +106,8 @@ impl<C: Core, Output> Machine<C, Output> {
     }
 
     pub fn release(&mut self) -> Option<Output> {
-        self.held_back.pop_front_if(|(mark, _)| *mark <= self.durable).map(|(_, output)| output)
+        let durable = self.durable_end();
+        self.held_back.pop_front_if(|(mark, _)| *mark <= durable).map(|(_, output)| output)
     }
 
     pub fn commit(&mut self) {
@@ -89,7 +116,7 @@ impl<C: Core, Output> Machine<C, Output> {
         if let Some((batch, _)) = store.take_batch() {
             self.checkpoint = store.begin_checkpoint(false).or(self.checkpoint.take());
             batch.commit(&*self.disk).unwrap();
-            self.durable = batch.end();
+            self.durable = Some(batch.seal());
             store.batch_written(batch);
         }
     }
@@ -101,6 +128,6 @@ impl<C: Core, Output> Machine<C, Output> {
         if let Some(checkpoint) = self.checkpoint.take() {
             core.base().store.end_checkpoint(Some(checkpoint.write().unwrap()));
         }
-        self.disk.set_high_water(self.durable).unwrap();
+        self.disk.set_high_water(self.durable_end()).unwrap();
     }
 }

@@ -3,11 +3,16 @@
 //! One seed decides every act and fault. `CASELEDGER_TEST_SEEDS` is a count, or a range such as `41..42`.
 
 mod acts;
+mod clocks;
+mod disasters;
 mod disk;
 mod faults;
 mod keys;
 mod machine;
+mod operator;
 mod oracle;
+mod paths;
+mod script;
 mod starts;
 mod storage;
 mod world;
@@ -17,9 +22,13 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use parking_lot::Mutex;
+use paths::Paths;
 use world::World;
 
 const STEPS: usize = 400;
+/// So many seeds reach every path.
+const SEEDS_FOR_ALL_PATHS: u64 = 200;
 
 fn seeds() -> Range<u64> {
     let wanted = std::env::var("CASELEDGER_TEST_SEEDS").unwrap_or("200".into());
@@ -29,12 +38,18 @@ fn seeds() -> Range<u64> {
 
 fn simulate(seed: u64) -> World {
     let mut world = World::new(seed);
-    let trouble = world.random.u8(..60);
+    world.trouble = world.random.u8(..60);
+    // In some worlds one replica is of the release before head tokens.
+    world.sites[1].takes_tokens = world.random.u8(..8) > 0;
+    world.disconnect(1);
     world.create_case();
-    for _ in 0..STEPS {
-        world.step(trouble);
-        world.check();
+    world.run(STEPS / 2);
+    world.disaster();
+    world.run(STEPS / 4);
+    if world.random.u8(..4) == 0 {
+        world.disaster();
     }
+    world.run(STEPS / 4);
     world.settle();
     world
 }
@@ -42,27 +57,27 @@ fn simulate(seed: u64) -> World {
 #[test]
 fn replicas_converge_under_any_faults() {
     let seeds = seeds();
-    let next = AtomicU64::new(seeds.start);
+    let (next, paths) = (AtomicU64::new(seeds.start), Mutex::new(Paths::default()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            if std::panic::catch_unwind(|| drop(simulate(seed))).is_err() {
+            let Ok(reached) = std::panic::catch_unwind(|| simulate(seed).paths) else {
                 next.store(seeds.end, Ordering::Relaxed);
                 panic!(
                     "seed {seed} fails; replay it with CASELEDGER_TEST_SEEDS={seed}..{} cargo test --test simulation",
                     seed + 1
                 );
-            }
+            };
+            paths.lock().add_seed(&reached);
         }
     };
     std::thread::scope(|threads| {
         (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(|_| _ = threads.spawn(work))
     });
-}
-
-/// A participant that is cut off is sent its cut-off under the manager's old key, just as the manager rotates.
-#[test]
-fn a_seed_that_once_failed_passes() {
-    simulate(7657);
+    let paths = paths.into_inner();
+    println!("The seeds that reached each path: {paths:#?}");
+    if seeds.end - seeds.start >= SEEDS_FOR_ALL_PATHS {
+        assert_eq!(paths.never_reached(), [], "no seed has reached these paths");
+    }
 }
 
 #[test]

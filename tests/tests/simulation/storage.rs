@@ -30,7 +30,7 @@ fn write_log() -> Written {
     let ([master, signing], now) = ([[1; 32], [2; 32]].map(SecretKey::from_seed), Now::default());
     let manifest = Manifest::issue("https://manager.example".parse().unwrap(), &master, 1, &signing, Policy::default());
     let mut machine = Machine::<Manager, ()>::new(Identity::new(manifest.unwrap(), signing).unwrap(), Uuid::nil());
-    machine.boot(None, |base| Manager::open(base, now).unwrap());
+    machine.boot(None, |base| Manager::open(base, &Default::default(), [0; 32], now).unwrap());
     let (actor, mut last_batch) = (machine.identity.actor().clone(), Mark::default());
     let new = NewCase { case: CASE, name: "stored".into(), id: None, owner: None, owner_roles: Vec::new() };
     machine.core.as_mut().unwrap().create_case(&actor, new, now).unwrap();
@@ -67,7 +67,7 @@ impl Written {
     /// Harm at `at` must be named, and cost no more than the `reach` entries that it touches.
     fn assert_named(&self, at: Mark, reach: usize, harm: impl FnOnce(&mut Vec<u8>)) {
         let (findings, count, _) = self.reopen(at.segment(), harm);
-        assert!(findings.damage.iter().any(|(from, to)| (*from..*to).contains(&at)), "{at}: {findings:?}");
+        assert!(findings.damage.iter().any(|damage| (damage.from..damage.to).contains(&at)), "{at}: {findings:?}");
         assert!(count + reach >= self.entries.len(), "{at} costs {} entries", self.entries.len() - count);
     }
 }

@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use case_manager::core::{Enrolment, Manager};
+use case_manager::core::{Enrolment, Manager, Outgoing};
 use case_replica::core::Replica;
-use caseledger_proto as pb;
+use caseledger_proto::{self as pb, manager_message::Kind as Down, replica_message::Kind as Up};
 use caseledger_shared::{
     chain::{ActorId, BufferLimits, CaseId, Now, Time},
-    core::{Core, LinkId, Purpose},
-    protocol::{Gossip, Receipt, ToManager, ToReplica},
+    core::{Core, LinkId, Origin, Purpose},
+    protocol::{Gossip, HeadToken, Receipt, ToManager},
     refusal::{Reason, Refusal, Result},
     serve::link_wire::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
     store::Plan,
@@ -23,22 +23,36 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use crate::{machine::Machine, oracle::Oracle};
+use crate::{
+    disasters::Snapshot,
+    machine::Machine,
+    oracle::Oracle,
+    paths::{Path, Paths},
+};
 
 pub const ORGANISATIONS: usize = 3;
+/// The organisation whose acts need proofs.
+pub const PROTECTED: usize = 2;
 const BUFFER: BufferLimits = BufferLimits { case_entries: 6, case_bytes: 1 << 20, total_bytes: 30 << 10 };
 
+/// The case and the organisation of an act, and what became of it.
+pub type Answer = (CaseId, usize, Result<Receipt>);
+
 pub enum ManagerOutput {
-    Link(usize, LinkId, Vec<ToReplica<Plan>>, Vec<Gossip>),
-    Receipts(CaseId, Vec<Receipt>),
+    Link(usize, LinkId, Outgoing, Vec<Gossip>),
+    Results(Answer),
 }
 
 /// One connection, with the messages that are on their way.
 pub struct Link {
     pub id: LinkId,
     identity: Identity,
+    /// Whether it opened with a head token of the manager's present history.
+    pub has_good_token: bool,
     pub up: VecDeque<pb::ReplicaMessage>,
     pub down: VecDeque<pb::ManagerMessage>,
+    /// A real stream keeps its order, so nothing overtakes the head token that was sent before it.
+    head_tokens: VecDeque<pb::ManagerMessage>,
     pub gossip_up: VecDeque<pb::GossipMessage>,
     pub gossip_down: VecDeque<pb::GossipMessage>,
 }
@@ -49,6 +63,11 @@ pub struct Site {
     pub link: Option<Link>,
     /// The cases for whose open gap a Reject has gone out on this link.
     pub rejected: BTreeSet<CaseId>,
+    pub takes_tokens: bool,
+    /// It stays down, even when all else is put right.
+    pub is_away: bool,
+    /// The head tokens that it shows in place of its newest.
+    pub lie: Option<Vec<HeadToken>>,
 }
 
 pub struct World {
@@ -60,8 +79,16 @@ pub struct World {
     pub cases: Vec<CaseId>,
     /// Every act that was ever sent, for retries.
     pub sent: Vec<(usize, CaseId, String)>,
-    pub receipts: Arc<Mutex<Vec<(CaseId, Receipt)>>>,
+    /// The answers that the oracle has not seen yet.
+    pub answers: Arc<Mutex<Vec<Answer>>>,
+    /// The percentage of messages that the network mistreats.
+    pub trouble: u8,
+    /// While one lasts, no key changes, no disk is wiped and no operator acts.
+    pub is_in_disaster: bool,
+    pub snapshot: Option<Snapshot>,
+    pub paths: Paths,
     pub oracle: Oracle,
+    /// All that have been delivered but head tokens and clocks, which grow with time alone.
     pub messages: usize,
     links: LinkId,
 }
@@ -72,7 +99,7 @@ pub fn key(owner: usize, number: u32) -> SecretKey {
 
 pub fn identity(owner: usize, sequence: u32) -> Identity {
     let actor: ActorId = format!("https://actor-{owner}.example").parse().unwrap();
-    let policy = Policy { validates: true, allow_unsigned: true };
+    let policy = Policy { validates: true, allow_unsigned: owner != PROTECTED };
     Identity::new(
         Manifest::issue(actor, &key(owner, 0), sequence, &key(owner, sequence), policy).unwrap(),
         key(owner, sequence),
@@ -85,18 +112,51 @@ fn hear(core: &mut impl Core, link: LinkId, message: pb::GossipMessage, now: Now
     core.accept_gossip(link, verified, now).unwrap();
 }
 
-fn ready<T>(poll: Poll<Result<Vec<T>>>) -> Result<Vec<T>> {
-    if let Poll::Ready(messages) = poll { messages } else { Ok(Vec::new()) }
+fn ready<T: Default>(poll: Poll<Result<T>>) -> Result<T> {
+    if let Poll::Ready(messages) = poll { messages } else { Ok(T::default()) }
+}
+
+pub fn grant(identity: &Identity) -> Grant {
+    Grant {
+        actor: identity.actor().clone(),
+        key: identity.key().public(),
+        expires: Time(i64::MAX),
+        scope: Scope::Unlimited,
+    }
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
+        let mut world = Self::unlinked(seed);
+        // The last site joins late.
+        (0..ORGANISATIONS).for_each(|site| world.connect(site));
+        world
+    }
+
+    /// A running manager that has enrolled every organisation, and has never had a replica.
+    pub fn unlinked(seed: u64) -> Self {
+        let mut world = Self::stopped(seed);
+        world.boot_manager();
+        world.enrol_all();
+        world.manager.commit();
+        world
+    }
+
+    fn stopped(seed: u64) -> Self {
         let organisations: Vec<_> = (0..ORGANISATIONS).map(|owner| identity(owner, 1)).collect();
         let site = |(node, organisation): (u128, usize)| {
             let machine = Machine::new(organisations[organisation].clone(), Uuid::from_u128(node));
-            Site { organisation, machine, link: None, rejected: BTreeSet::new() }
+            Site {
+                organisation,
+                machine,
+                link: None,
+                rejected: BTreeSet::new(),
+                takes_tokens: true,
+                is_away: false,
+                lie: None,
+            }
         };
-        let mut world = Self {
+        Self {
             random: Rng::with_seed(seed),
             now: Now { wall: Time(1_800_000_000_000_000), uptime: Duration::ZERO },
             manager: Machine::new(identity(ORGANISATIONS, 1), Uuid::max()),
@@ -104,45 +164,66 @@ impl World {
             organisations,
             cases: Vec::new(),
             sent: Vec::new(),
-            receipts: Arc::default(),
+            answers: Arc::default(),
+            trouble: 0,
+            is_in_disaster: false,
+            snapshot: None,
+            paths: Paths::default(),
             oracle: Oracle::default(),
             messages: 0,
             links: 0,
-        };
-        world.boot_manager();
-        for organisation in &world.organisations {
-            world
-                .manager
-                .core
-                .as_mut()
-                .unwrap()
-                .enrol(organisation.manifest(), Some(Enrolment { takes_reports: true }), world.now)
-                .unwrap();
         }
-        world.manager.commit();
-        // The last site joins late.
-        (0..ORGANISATIONS).for_each(|site| world.connect(site));
-        world
+    }
+
+    /// The manager, which must be running, and the present by its clock.
+    pub fn manager(&mut self) -> (&mut Manager, Now) {
+        let now = self.manager.now(self.now);
+        (self.manager.core.as_mut().expect("the manager runs"), now)
+    }
+
+    pub fn enrol_all(&mut self) {
+        for organisation in self.organisations.clone() {
+            let (manager, now) = self.manager();
+            manager.enrol(organisation.manifest(), Some(Enrolment { takes_reports: true }), now).unwrap();
+        }
     }
 
     pub fn boot_manager(&mut self) {
         if self.manager.core.is_none() {
-            self.manager.boot(None, |base| Manager::open(base, self.now).unwrap());
+            let origin = Origin { run: self.random.u64(..).to_string(), ..Origin::default() };
+            let (entropy, now) = (std::array::from_fn(|_| self.random.u8(..)), self.manager.now(self.now));
+            self.manager.boot(None, |base| Manager::open(base, &origin, entropy, now).unwrap());
         }
     }
 
-    pub fn crash_manager(&mut self) {
+    pub fn disconnect_all(&mut self) {
         (0..self.sites.len()).for_each(|site| self.disconnect(site));
+    }
+
+    pub fn crash_manager(&mut self) {
+        self.disconnect_all();
         self.manager.crash(&mut self.random);
+    }
+
+    pub fn stop_manager(&mut self) {
+        self.disconnect_all();
+        self.manager.stop(self.now);
+    }
+
+    pub fn replica(&mut self, place: usize) -> &mut Replica {
+        let machine = &mut self.sites[place].machine;
+        if machine.core.is_none() {
+            let manager = identity(ORGANISATIONS, 1).manifest().clone();
+            machine.boot(Some(manager), |base| Replica::open(base, BUFFER).unwrap());
+        }
+        machine.core.as_mut().unwrap()
     }
 
     /// Starts the replica if it is down, and links it if it is not linked.
     pub fn connect(&mut self, place: usize) {
+        self.replica(place);
         let site = &mut self.sites[place];
-        if site.machine.core.is_none() {
-            site.machine
-                .boot(Some(identity(ORGANISATIONS, 1).manifest().clone()), |base| Replica::open(base, BUFFER).unwrap());
-        }
+        let (replicas_time, managers_time) = (site.machine.now(self.now), self.manager.now(self.now));
         let (replica, identity) = (site.machine.core.as_mut().unwrap(), site.machine.identity.clone());
         if site.link.is_some() {
             return;
@@ -154,21 +235,21 @@ impl World {
         replica.base().adopt(identity.clone()).unwrap();
         let shown = manager.base().identity().manifest().clone();
         _ = (replica.base().admit(&shown).unwrap(), manager.base().admit(identity.manifest()).unwrap());
-        let grant = Grant {
-            actor: identity.actor().clone(),
-            key: identity.key().public(),
-            expires: Time(i64::MAX),
-            scope: Scope::Unlimited,
-        };
-        if let Err(refusal) = manager.check_grant(&grant, Purpose::Ledger, self.now) {
+        if let Err(refusal) = manager.check_grant(&grant(&identity), Purpose::Link, managers_time) {
             return replica.link_closed(Some(refusal.message));
         }
+        let mut hello = replica.link_opened(replicas_time).unwrap();
+        hello.head_tokens = site.lie.clone().unwrap_or(hello.head_tokens);
+        if !site.takes_tokens {
+            (hello.head_tokens, hello.clock) = (Vec::new(), None);
+        }
+        let has_good_token = hello.head_tokens.iter().any(|token| self.oracle.head_tokens.contains_key(&token.0));
         self.links += 1;
-        manager.open_link(self.links, grant, replica.link_opened(self.now), self.now);
+        manager.open_link(self.links, grant(&identity), hello, managers_time).unwrap();
         manager.base().open_gossip(self.links, identity.manifest());
         replica.base().open_gossip(self.links, &shown);
-        let (up, down, gossip_up, gossip_down) = Default::default();
-        site.link = Some(Link { id: self.links, identity, up, down, gossip_up, gossip_down });
+        let (up, down, head_tokens, gossip_up, gossip_down) = Default::default();
+        site.link = Some(Link { id: self.links, identity, has_good_token, up, down, head_tokens, gossip_up, gossip_down });
     }
 
     pub fn disconnect(&mut self, place: usize) {
@@ -187,57 +268,78 @@ impl World {
 
     pub fn pass_time(&mut self, duration: Duration) {
         self.now = Now { wall: self.now.wall + duration, uptime: self.now.uptime + duration };
-        self.manager.core.iter_mut().for_each(|manager| manager.tick(self.now).unwrap());
-        self.sites
-            .iter_mut()
-            .flat_map(|site| &mut site.machine.core)
-            .for_each(|replica| replica.tick(self.now).unwrap());
+        let now = self.manager.now(self.now);
+        self.manager.core.iter_mut().for_each(|manager| manager.tick(now).unwrap());
+        for site in &mut self.sites {
+            let now = site.machine.now(self.now);
+            site.machine.core.iter_mut().for_each(|replica| replica.tick(now).unwrap());
+        }
     }
 
     /// Has both ends of a link say what they have to say. It leaves them once their disks have caught up.
     pub fn poll(&mut self, place: usize) {
         let site = &mut self.sites[place];
+        let (replicas_time, managers_time) = (site.machine.now(self.now), self.manager.now(self.now));
         let (Some(link), Some(replica), Some(manager)) = (&site.link, &mut site.machine.core, &mut self.manager.core)
         else {
             return;
         };
         let id = link.id;
-        let (messages, gossip) =
-            (ready(replica.poll_link(self.now, Waker::noop())), ready(replica.base().poll_gossip(id, Waker::noop())));
+        let messages = ready(replica.poll_link(replicas_time, Waker::noop())).unwrap();
+        let gossip = ready(replica.poll_gossip(id, Waker::noop())).unwrap();
         let rejected =
             |message: &ToManager| if let ToManager::Reject(reject) = message { Some(reject.case) } else { None };
-        site.rejected.extend(messages.iter().flatten().filter_map(rejected));
-        site.machine.hold_back((id, messages.unwrap(), gossip.unwrap()));
-        match ready(manager.poll_link(id, self.now, Waker::noop())) {
-            Ok(messages) => {
-                let gossip = ready(manager.base().poll_gossip(id, Waker::noop())).unwrap();
-                self.manager.hold_back(ManagerOutput::Link(place, id, messages, gossip));
+        site.rejected.extend(messages.iter().filter_map(rejected));
+        site.machine.hold_back((id, messages, gossip));
+        match ready(manager.poll_link(id, managers_time, Waker::noop())) {
+            Ok(outgoing) => {
+                let gossip = ready(manager.poll_gossip(id, Waker::noop())).unwrap();
+                self.oracle.check_sent(place, &outgoing, &gossip);
+                self.manager.hold_back(ManagerOutput::Link(place, id, outgoing, gossip));
             }
             Err(refusal) => self.end_link(place, &refusal),
         }
+    }
+
+    /// Encodes the manager's messages as its shell does, which has an entry mended if it cannot be read.
+    fn send_down(&mut self, place: usize, id: LinkId, outgoing: Outgoing, gossip: Vec<Gossip>) {
+        let (mut encoded, mut unread) = (Vec::new(), Vec::new());
+        for message in outgoing.messages {
+            let read = |plan: Plan| {
+                let (case, after, length) = (plan.case, plan.after, plan.through() - plan.after);
+                let entries: Vec<_> = plan.read(&*self.manager.disk).map_while(Result::ok).collect();
+                unread.extend((entries.len() < length as usize).then_some((
+                    case,
+                    after,
+                    after + 1 + entries.len() as i32,
+                )));
+                entries.into_iter()
+            };
+            down_to_wire(message, read, |message| encoded.push(message));
+        }
+        for (case, after, damaged) in unread {
+            _ = self.manager().0.base().store.entry(case, damaged);
+            self.manager().0.unsend(id, case, after);
+        }
+        let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) else { return };
+        if let Some((blank, batch)) = outgoing.head_token.zip(self.manager.durable) {
+            let token = blank.fill(batch);
+            self.oracle.head_tokens.insert(
+                token.0.clone(),
+                (batch.end(), self.manager.core.as_mut().unwrap().base().identity().manifest().sequence),
+            );
+            link.head_tokens.push_back(pb::ManagerMessage { kind: Some(Down::HeadToken(token.0)) });
+        }
+        link.down.extend(encoded);
+        link.gossip_down.extend(gossip.into_iter().map(Into::into));
     }
 
     /// Puts on the wire whatever has become durable.
     pub fn release(&mut self) {
         while let Some(output) = self.manager.release() {
             match output {
-                ManagerOutput::Receipts(case, receipts) => {
-                    self.receipts.lock().extend(receipts.into_iter().map(|receipt| (case, receipt)))
-                }
-                ManagerOutput::Link(place, id, messages, gossip) => {
-                    let mut encoded = Vec::new();
-                    messages.into_iter().for_each(|message| {
-                        down_to_wire(
-                            message,
-                            |plan| plan.read(&*self.manager.disk).map(Result::unwrap),
-                            |message| encoded.push(message),
-                        )
-                    });
-                    if let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) {
-                        link.down.extend(encoded);
-                        link.gossip_down.extend(gossip.into_iter().map(Into::into));
-                    }
-                }
+                ManagerOutput::Results(answer) => self.answers.lock().push(answer),
+                ManagerOutput::Link(place, id, outgoing, gossip) => self.send_down(place, id, outgoing, gossip),
             }
         }
         for site in &mut self.sites {
@@ -246,7 +348,7 @@ impl World {
                     messages.iter_mut().for_each(|message| message.sign(link.identity.key()));
                     link.up.extend(messages.into_iter().map(up_to_wire));
                     // The manager that signs a second history knows that it did, and takes no notice of it.
-                    let is_first_history = |message: &Gossip| !matches!(message, Gossip::Validation(paired) if !self.oracle.canonical.contains(&paired.0.ledger_position.hash));
+                    let is_first_history = |message: &Gossip| !matches!(message, Gossip::Validation(paired) if !self.oracle.was_written(&paired.0.ledger_position.hash));
                     link.gossip_up.extend(gossip.into_iter().filter(is_first_history).map(Into::into));
                 }
             }
@@ -254,37 +356,62 @@ impl World {
     }
 
     pub fn deliver_up(&mut self, place: usize, message: pb::ReplicaMessage) {
+        let now = self.manager.now(self.now);
         let (Some(link), Some(manager)) = (&self.sites[place].link, &mut self.manager.core) else { return };
-        self.messages += 1;
-        if let Err(refusal) =
-            manager.handle(link.id, up_from_wire(message, link.identity.actor(), self.now.wall).unwrap(), self.now)
-        {
+        self.messages += usize::from(!matches!(message.kind, Some(Up::Clock(_))));
+        let message = up_from_wire(message, link.identity.actor(), manager.base().belief().time(now)).unwrap();
+        self.paths.reach_if(matches!(message, ToManager::Offer(_)) && self.oracle.is_stale, Path::LinkedInRecovery);
+        if let Err(refusal) = manager.handle(link.id, message, now) {
             self.end_link(place, &refusal);
         }
     }
 
+    /// A link ends with its key, and as a recovery begins or ends.
     fn end_link(&mut self, place: usize, refusal: &Refusal) {
-        assert_eq!(refusal.reason, Reason::KeySuperseded, "{refusal}");
+        let is_expected =
+            refusal.reason == Reason::KeySuperseded || refusal.reason == Reason::Stopping && self.oracle.has_had_loss;
+        assert!(is_expected, "a link has ended: {refusal}");
         self.disconnect(place);
     }
 
     pub fn gossip_up(&mut self, place: usize, message: pb::GossipMessage) {
+        let now = self.manager.now(self.now);
         let (Some(link), Some(manager)) = (&self.sites[place].link, &mut self.manager.core) else { return };
         self.messages += 1;
-        hear(manager, link.id, message, self.now);
+        hear(manager, link.id, message, now);
     }
 
     pub fn gossip_down(&mut self, place: usize, message: pb::GossipMessage) {
         let site = &mut self.sites[place];
+        let now = site.machine.now(self.now);
         let (Some(link), Some(replica)) = (&site.link, &mut site.machine.core) else { return };
         self.messages += 1;
-        hear(replica, link.id, message, self.now);
+        hear(replica, link.id, message, now);
+    }
+
+    pub fn deliver_head_tokens(&mut self, place: usize) {
+        let site = &mut self.sites[place];
+        let now = site.machine.now(self.now);
+        let (Some(link), Some(replica)) = (&mut site.link, &mut site.machine.core) else { return };
+        link.head_tokens.drain(..).for_each(|token| replica.handle(down_from_wire(token).unwrap(), now).unwrap());
     }
 
     pub fn deliver_down(&mut self, place: usize, message: pb::ManagerMessage) {
-        let Some(replica) = &mut self.sites[place].machine.core else { return };
-        self.messages += 1;
-        replica.handle(down_from_wire(message).unwrap(), self.now).unwrap();
+        self.deliver_head_tokens(place);
+        let machine = &mut self.sites[place].machine;
+        let now = machine.now(self.now);
+        let Some(replica) = &mut machine.core else { return };
+        self.messages += usize::from(!matches!(message.kind, Some(Down::Clock(_))));
+        replica.handle(down_from_wire(message).unwrap(), now).unwrap();
+    }
+
+    /// Has time pass with no faults, a second at a time.
+    pub fn idle(&mut self, seconds: u32) {
+        for _ in 0..seconds {
+            self.run_until_quiet();
+            self.pass_time(Duration::from_secs(1));
+        }
+        self.run_until_quiet();
     }
 
     /// Runs with no faults, and without the clock, until nobody has anything to say.
@@ -293,14 +420,18 @@ impl World {
         // A poll that only walks an actor's cases yields nothing, so one quiet round is not enough.
         while quiet_rounds < 2 {
             let before = self.messages;
+            let links_before = self.links;
             for place in 0..self.sites.len() {
-                self.connect(place);
-                self.poll(place);
+                if !self.sites[place].is_away {
+                    self.connect(place);
+                    self.poll(place);
+                }
             }
             self.manager.commit();
             self.sites.iter_mut().for_each(|site| site.machine.commit());
             self.release();
             for place in 0..self.sites.len() {
+                self.deliver_head_tokens(place);
                 while let Some(message) = self.sites[place].link.as_mut().and_then(|link| link.up.pop_front()) {
                     self.deliver_up(place, message);
                 }
@@ -317,7 +448,7 @@ impl World {
             }
             self.check();
             assert!(self.messages < 50_000, "the nodes never stop talking");
-            quiet_rounds = if self.messages == before { quiet_rounds + 1 } else { 0 };
+            quiet_rounds = if (self.messages, self.links) == (before, links_before) { quiet_rounds + 1 } else { 0 };
         }
     }
 }

@@ -177,6 +177,8 @@ async fn observe(
         | "CaseManager/GetManagerStatus"
         | "CaseManager/GetRecovery"
         | "CaseManager/AcceptUnsigned"
+        | "CaseManager/ConfirmClock"
+        | "CaseManager/ForgetWitness"
         | "CaseManager/ReleaseRecovery" => {
             seen.push(shown(crate::reflection::call_blindly(client, call).await));
             assert!(seen[0].starts_with("PermissionDenied"), "{call} is the operator's");

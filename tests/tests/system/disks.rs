@@ -49,7 +49,7 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     let stuck = if is_saved { " -e inject=ftruncate:error=EIO" } else { "" };
     let trace = cluster.root.path().join("trace").display().to_string();
     let flags = format!("strace -D -f -o {trace} -P {} -e inject={call}:error=EIO:when={nth}{stuck}", log.display());
-    // A failed write of the zeros ahead does no harm, and is not logged.
+    // A failed write of the filler does no harm, and is not logged.
     let is_injected = || fs::read_to_string(&trace).unwrap().contains("(INJECTED)");
     cluster.manager.argv.splice(0..0, flags.split(' ').map(String::from));
     cluster.manager.start().await;
@@ -195,17 +195,14 @@ async fn a_damaged_entry_is_named_never_served_and_taken_back_from_the_other_nod
         serves(&client, &chain).await;
         assert!(until("it takes acts", async || client.try_act(&chain.case, numbered(4)).await.ok()).await.duplicate);
         harmed.stop().await;
-        if has_index {
-            // Only a start that reads the whole log can tell that nothing but the entry was lost.
-            assert!(fail(&mut check(&harmed.data)).1.contains("delete its index/"));
-            fs::remove_dir_all(harmed.data.join("index")).unwrap();
-            harmed.start().await;
-            harmed.stop().await;
-        }
-        assert!(
-            succeed(&mut check(&harmed.data)).contains("verifies: 2 cases, 14 entries"),
-            "{is_manager} {has_index}"
-        );
+        let report = succeed(&mut check(&harmed.data));
+        assert!(report.contains("verifies: 2 cases, 14 entries"), "{is_manager} {has_index}");
+        // A start that reads the whole log finds nothing left to deal with.
+        let errors = harmed.logged("ERROR", "");
+        fs::remove_dir_all(harmed.data.join("index")).unwrap();
+        harmed.start().await;
+        serves(&harmed.client(&vendor), &chain).await;
+        assert_eq!(harmed.logged("ERROR", ""), errors);
     }
 }
 
@@ -230,6 +227,11 @@ async fn a_damaged_last_batch_above_the_mark_is_set_aside_and_comes_back() {
         replica.start().await;
         let harmed = if is_manager { &cluster.manager } else { &replica };
         assert_eq!(harmed.logged("WARN", "torn last batch"), 1);
+        if is_manager {
+            // That batch could also have held a removal in a case that no replica has.
+            harmed.logs("INFO", "whole again").await;
+            succeed(&mut cluster.operator.cli(harmed, &["recovery", "release", "--yes"]));
+        }
         harmed.client(&vendor).reaches(&chain.case, last).await;
         serves(&harmed.client(&vendor), &chain).await;
         assert_eq!(cluster.counters().await.reseeds, 0);

@@ -152,8 +152,9 @@ async fn a_torn_last_batch_is_cut_off_kept_and_logged() {
     let (mut cluster, vendor, client) = Cluster::embedded_with_vendor().await;
     let chain = Chain::with_notes(&client, 3).await;
     cluster.manager.stop().await;
+    const FILLER: u8 = 0xc0;
     let log = fs::read(cluster.manager.first_segment()).unwrap();
-    let end = log.iter().rposition(|byte| *byte != 0).unwrap() as u64 + 1;
+    let end = log.iter().rposition(|byte| *byte != FILLER).unwrap() as u64 + 1;
     fs::File::options()
         .write(true)
         .open(cluster.manager.first_segment())

@@ -144,7 +144,7 @@ async fn a_wiped_manager_gets_everything_back_whether_or_not_it_is_told_to_recov
         let manager = &mut after.cluster.manager;
         manager.argv.extend(["--enrol".into(), manifests].into_iter().chain(is_told.then(|| "--recover".into())));
         manager.start().await;
-        manager.logs("WARN", if is_told { "--recover" } else { "on a case that its log lacks" }).await;
+        manager.logs("WARN", if is_told { "--recover" } else { "its log once reached further" }).await;
         after.recovers().await;
     }
 }
@@ -185,7 +185,7 @@ async fn an_unsigned_rest_comes_back_or_is_set_aside_only_on_the_operators_word(
 async fn a_replica_whose_manager_was_made_anew_says_so_and_keeps_its_copy() {
     let mut cluster = Cluster::start_embedded().await;
     let (vendor, relay) = (cluster.enrol("vendor").await, Relay::start(&cluster.manager.url));
-    // With no signature to show, the replica cannot prove the loss.
+    // With no signature to show, the replica cannot give the case back by itself.
     relay.gossip_down.filter(|batch| batch.messages.clear());
     let chain = Chain::with_notes(&cluster.manager.client(&vendor), 2).await;
     let replica = cluster.replica_via(&vendor, &relay.url).started().await;
@@ -193,6 +193,8 @@ async fn a_replica_whose_manager_was_made_anew_says_so_and_keeps_its_copy() {
     wipe(&mut cluster);
     cluster.manager.argv.extend(["--enrol".into(), vendor.manifest_path()]);
     cluster.manager.start().await;
+    cluster.manager.logs("WARN", "its log once reached further").await;
+    succeed(&mut cluster.operator.cli(&cluster.manager, &["recovery", "release", "--discard-unsigned", "--yes"]));
     replica.client(&vendor).shows(&chain.case, pb::CaseCondition::UnknownToManager).await;
     assert_eq!(replica.client(&vendor).entries(&chain.case).await, chain.entries);
 }

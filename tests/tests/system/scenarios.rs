@@ -46,6 +46,9 @@ impl Five {
             join(&owner, &case, org, &cluster.manager.client(org)).await;
             replicas.push(cluster.replica(org).await);
         }
+        // A rotation is recorded in its actor's newest 64 cases. With these, only gossip can bring it to the first.
+        let rotator = cluster.manager.client(&orgs[1]);
+        futures_util::future::join_all((0..64).map(|_| rotator.create("newer"))).await;
         let wallet = Arc::new(Mutex::new(Vec::<UncheckedManifest>::new()));
         let learned = wallet.clone();
         old.gossip_down.filter(move |batch| {

@@ -197,7 +197,9 @@ async fn an_acknowledged_position_outlasts_a_restart_and_falls_only_for_a_node_t
     cluster.manager.stop().await;
     cluster.manager.start().await;
     let client = cluster.manager.client(&vendor);
-    client.read(&chain.case, Some(chain.at(0))).await.unwrap();
+    let witness = Peer::connect(&client, 1).await;
+    witness.read(&chain.case, Some(chain.at(3)));
+    until("the manager serves", async || client.read(&chain.case, Some(chain.at(0))).await.ok()).await;
     assert_eq!(
         (acknowledged(&client, &chain.case, &peer.node).await, acknowledged(&client, &chain.case, "").await),
         (Some(3), Some(3))

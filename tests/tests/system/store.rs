@@ -54,8 +54,8 @@ impl Backing {
         let manifest = Manifest::issue(actor, &master, 1, &signing, Policy::default()).unwrap();
         let (identity, (node, manager, pins, revocations)) =
             (Identity::new(manifest, signing).unwrap(), Default::default());
-        let base = Base::open(self.try_open().await.unwrap(), "", Setup { identity, node, manager, pins, revocations });
-        Writer(Manager::open(base.unwrap(), Now::default()).unwrap())
+        let base = Base::open(self.try_open().await.unwrap(), Setup { identity, node, manager, pins, revocations });
+        Writer(Manager::open(base.unwrap(), &Default::default(), [0; 32], Now::default()).unwrap())
     }
 
     /// Leaves only the truth: the log's files, or the database.
@@ -256,7 +256,7 @@ async fn an_acknowledged_batch_that_is_cut_flipped_or_zeroed_is_named_and_never_
         backing.drop_caches();
         match backing.try_open().await {
             Ok(mut store) => {
-                assert_eq!(store.take_findings().damage.first().map(|(from, _)| *from), Some(start), "byte {place}");
+                assert_eq!(store.take_findings().damage.first().map(|damage| damage.from), Some(start), "byte {place}");
                 assert!(store.entry(case(1), 1).ok().is_none_or(|served| served == entry), "byte {place}");
             }
             Err(error) => assert!(format!("{error:#}").contains(&format!("damaged at {start}")), "{place}: {error:#}"),
