@@ -48,6 +48,20 @@ groups:
           severity: critical
         annotations:
           summary: "The manager waits for its operator. See `caseledger recovery status`."
+      - alert: ManagerWaiting
+        expr: caseledger_waiting == 1 or caseledger_overdue_embargoes > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The manager waits for replicas that are down. See `caseledger recovery status`."
+      - alert: ClockInDoubt
+        expr: caseledger_clock_in_doubt == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The node's clock is over 5 minutes from what its peers or its own past say."
       - alert: ReplicaTroubled
         # Some cases stay troubled for good, so this looks at the rise.
         expr: delta(caseledger_troubled_cases[1h]) > 0

@@ -158,7 +158,7 @@ pub fn show(status: &pb::RecoveryStatus) -> Result<()> {
         say!("It has signed two histories of {}, and serves that case to nobody else.", plain(case))?;
     }
     for case in &status.overdue_embargo_case_ids {
-        say!("The embargo of {} is over, and ends once its owner has vouched.", plain(case))?;
+        say!("The embargo of {} is over, and ends once a replica of its owner confirms that.", plain(case))?;
     }
     status
         .incomplete_case_ids

@@ -90,8 +90,8 @@ impl Clock {
         Ok(())
     }
 
-    /// `votes` has one for each linked witness. It is called only if the clock is in doubt.
-    pub fn review(&mut self, base: &mut Base, votes: impl FnOnce() -> Vec<Vote>, now: Now) {
+    /// `votes` has one for each of the `witnesses` that is linked. It is called only if the clock is in doubt.
+    pub fn review(&mut self, base: &mut Base, votes: impl FnOnce() -> Vec<Vote>, witnesses: usize, now: Now) {
         if let Some(told) = self.told.take()
             && base.belief().doubts(now)
         {
@@ -107,25 +107,29 @@ impl Clock {
             Doubt { reading: now, is_from_start: is_unconfirmed, has_been_logged: false }
         });
         let (votes, lasted) = (votes(), now.uptime.saturating_sub(doubt.reading.uptime));
+        let against = votes.iter().filter(|vote| **vote == Vote::Disagrees).count();
         let is_for = |vote: &&Vote| match vote {
             Vote::Agrees => doubt.is_from_start || lasted >= JUMP_LASTS,
-            Vote::Abstains => doubt.is_from_start || lasted >= UNWITNESSED_JUMP_LASTS,
+            Vote::Abstains => against == 0 && (doubt.is_from_start || lasted >= UNWITNESSED_JUMP_LASTS),
             Vote::Disagrees => false,
         };
         if !votes.is_empty() && 2 * votes.iter().filter(is_for).count() >= votes.len() {
             return self.confirm(base, now);
         }
-        // After a start the anchor may be old, so every witness gets time to speak before the manager goes on from it.
         if let Belief::Unconfirmed(anchor) = base.belief() {
-            if votes.is_empty() || lasted < REDIAL_WAIT {
+            // Every witness gets time to speak.
+            if against == 0 || lasted < REDIAL_WAIT {
                 return;
             }
-            base.set_belief(Belief::Anchored(anchor));
+            // The anchor may be old, and going on from it revives expired tokens. No minority can bring that about.
+            if 2 * against > witnesses {
+                base.set_belief(Belief::Anchored(anchor));
+            }
         }
         if !std::mem::replace(&mut doubt.has_been_logged, true) {
             tracing::error!(
-                "the clock reads {}, which is in doubt, so the manager goes on from {}; correct the clock, or run \
-                 `caseledger recovery confirm-clock`",
+                "the clock reads {}, which is in doubt: by the last time that was believed, it is {}; correct the \
+                 clock, or run `caseledger recovery confirm-clock`",
                 now.wall,
                 base.belief().time(now)
             );

@@ -54,7 +54,7 @@ impl Manager {
         let duty = Duty::EndEmbargo(embargo.id.clone());
         if !self.may_end_embargo(permit)? {
             if self.overdue.insert(case) {
-                tracing::warn!(%case, "the embargo is over, and ends once its owner has vouched; see `caseledger recovery status`");
+                tracing::warn!(%case, "the embargo is over, and ends once a replica of its owner confirms that; see `caseledger recovery status`");
             }
             return Ok(false);
         }

@@ -10,14 +10,17 @@
 //! | It has started, and nobody has confirmed the time | everything | a witness, another manager or the operator has |
 //! | Entries of a case are missing | that case | they are back |
 //! | It has signed two histories of a case | that case | the operator releases the case |
-//! | A case's owner is a witness that has not vouched | its embargo's end | it has, or the operator releases it |
+//! | A case's owner was a witness, and has not vouched | its embargo's end | it has, or the operator releases it |
+//! | By its owner's clock, an embargo is not over | its end | it is |
 //!
 //! Behind a shut gate, replicas may still link and report, keys may change, and the operator may read.
+
+use std::time::Duration;
 
 use caseledger_shared::{
     case::{Participant, not_found},
     chain::{ActorId, CaseId, Now, Time},
-    core::Belief,
+    core::{Belief, CLOCK_SKEW_MAX},
     refusal,
     refusal::Result,
 };
@@ -31,6 +34,7 @@ const NAMES_MAX: usize = 5;
 pub(super) struct Permit {
     case: CaseId,
     time: Time,
+    uptime: Duration,
 }
 
 impl Permit {
@@ -100,7 +104,7 @@ impl Manager {
         let is_open = self.is_gate_open()
             && !self.own_forks.is_undecided(case)
             && self.base.store.case(case)?.is_none_or(|case| case.incomplete.is_none());
-        Ok(is_open.then(|| Permit { case, time: self.base.belief().time(now) }))
+        Ok(is_open.then(|| Permit { case, time: self.base.belief().time(now), uptime: now.uptime }))
     }
 
     /// Like [`Manager::permit`], with a refusal that tells `sender` no more than it may know.
@@ -120,7 +124,11 @@ impl Manager {
     }
 
     /// A witness can lie with an old head token. But the owner has no reason to hide that it has extended an embargo.
+    /// And where witnesses differ on the time, the owner's clock decides.
     pub(super) fn may_end_embargo(&mut self, permit: &Permit) -> Result<bool> {
-        Ok(self.base.store.case(permit.case)?.is_some_and(|case| !self.witnesses.is_awaited(case.state.owner())))
+        let Some(state) = self.base.store.case(permit.case)?.map(|case| &case.state) else { return Ok(false) };
+        let owners_time = self.links.clock_of(state.owner(), permit.uptime);
+        let is_over_for_owner = owners_time.is_none_or(|time| state.expiry() <= Some(time + CLOCK_SKEW_MAX));
+        Ok(is_over_for_owner && !self.witnesses.is_awaited(state.owner()))
     }
 }

@@ -32,7 +32,7 @@ impl Manager {
             ),
             Measure(
                 "overdue_embargoes",
-                "Embargoes that are over, and wait for their owner to vouch.",
+                "Embargoes that are over, and wait for their owner's replica.",
                 self.overdue.len() as u64,
             ),
         ]

@@ -174,6 +174,12 @@ impl Links {
         self.of_actor.get(actor).is_some_and(|links| !links.is_empty())
     }
 
+    /// The latest time that the actor's linked replicas state.
+    pub fn clock_of(&self, actor: &ActorId, uptime: Duration) -> Option<Time> {
+        let links = self.of_actor.get(actor).into_iter().flatten();
+        links.filter_map(|id| self.open[id].testimony.clock).map(|stated| stated.wall_at(uptime)).max()
+    }
+
     /// Each link that can make its actor a witness, with what it has shown and whether it has stated all its cases.
     pub fn testimonies(&self) -> impl Iterator<Item = (&ActorId, &Testimony, bool)> {
         let replicas = self.open.values().filter(|link| link.grant.scope == Scope::Unlimited);

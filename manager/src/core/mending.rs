@@ -3,7 +3,7 @@
 use caseledger_shared::{
     case::{Act, Deed},
     chain::{ActorId, CaseId, Entry, Now, Position, Seed},
-    core::{CLOCK_SKEW_MAX, LinkId, Purpose},
+    core::{CLOCK_SKEW_MAX, LinkId},
     protocol::{Fetch, ToReplica},
     refusal::Result,
     store::{Case, Mended, RetryKey},
@@ -131,7 +131,7 @@ impl Manager {
 
     pub(super) fn handle_offer(&mut self, entry: &Entry, now: Now) -> Result<()> {
         // No later entry could be dated before it.
-        let time = self.base.belief().token_time(Purpose::Ledger, now);
+        let time = self.base.belief().latest_time(now);
         if entry.received_at > time + CLOCK_SKEW_MAX && self.unsigned_rest(entry.case)?.is_some() {
             if self.log_allowance.take(now.uptime) {
                 tracing::warn!(case = %entry.case, "an unsigned entry dated {} is not taken, since it is {time} here", entry.received_at);

@@ -11,7 +11,7 @@ use caseledger_shared::{
     core::{Base, Core, LinkId},
     refusal::Result,
     require,
-    store::mentions_entry,
+    store::mentioned_entries,
 };
 use serde::{Deserialize, Serialize};
 
@@ -40,14 +40,14 @@ pub(super) struct Recovery {
     pub tried: BTreeSet<Position>,
     /// Cases that may be owed entries of the manager's, which it could not write at the time.
     pub to_resume: Vec<CaseId>,
-    /// The last batch, if it was cut off as torn. It may have been whole once, and so have reached a replica. It is
-    /// kept until the gate opens.
-    pub torn: Vec<u8>,
+    /// The entries of a last batch that was cut off as torn. It may have been whole once, and so have reached a
+    /// replica. They are kept until the gate opens.
+    pub torn: BTreeSet<(CaseId, Position)>,
 }
 
 impl Recovery {
     pub fn load(base: &mut Base) -> Result<Self> {
-        Ok(Self { reason: base.store.get(RECOVERY)?, torn: base.take_torn(), ..Self::default() })
+        Ok(Self { reason: base.store.get(RECOVERY)?, torn: mentioned_entries(&base.take_torn()), ..Self::default() })
     }
 }
 
@@ -93,7 +93,7 @@ impl Manager {
         let tail = self.base.store.case(case)?.map(|case| case.tail);
         // The torn bytes are the manager's own, so an entry among them vouches as a signature would.
         let is_past_tail = tail.map_or(-1, |tail| tail.index) < position.index;
-        if is_past_tail && mentions_entry(&self.recovery.torn, case, position) {
+        if is_past_tail && self.recovery.torn.contains(&(case, position)) {
             self.enter_recovery("a replica holds an entry of a last batch that was cut off as torn");
             self.take_back(case, position, actor, false)?;
         }

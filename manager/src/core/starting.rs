@@ -63,7 +63,7 @@ impl Manager {
         if home.as_ref() != Some(&origin.home) {
             self.base.store.put(HOME.into(), &origin.home);
             // A standby may be whole or stale. It passes for a copy only if there is nobody to say which.
-            let can_be_vouched_for = was_serving || !self.witnesses.is_empty();
+            let can_be_vouched_for = was_serving || self.witnesses.count() > 0;
             if home.is_some_and(|home| without_timeline(&home) != without_timeline(&origin.home) || !can_be_vouched_for)
             {
                 self.enter_recovery("its log is a copy, not the one that it last wrote");
@@ -103,9 +103,10 @@ impl Manager {
         Ok(verdicts.contains(&Verdict::Held))
     }
 
-    /// Whether the ledger holds a position that a replica opens its link with. None if it states none.
+    /// Whether the ledger holds a position that a replica opens its link with. None if it states none, or if the
+    /// case is known to have two histories.
     pub(super) fn holds_stated(&mut self, Statement { case, position }: Statement) -> Result<Option<bool>> {
-        let Some(position) = position else { return Ok(None) };
+        let Some(position) = position.filter(|_| self.own_forks.proof(case).is_none()) else { return Ok(None) };
         let Some(tail) = self.base.store.case(case)?.map(|case| case.tail) else { return Ok(Some(false)) };
         // An entry that cannot be read is being mended, and is no sign of a rollback.
         Ok(Some(position.index <= tail.index && self.base.store.holds(case, position).unwrap_or(true)))
@@ -123,14 +124,14 @@ impl Manager {
         // One witness alone must not settle the time while the others may yet link.
         if !self.witnesses.is_waiting() || self.recovery.reason.is_some() {
             let votes = || {
-                if self.witnesses.is_empty() {
+                if self.witnesses.count() == 0 {
                     return vec![Vote::Abstains];
                 }
                 let linked = self.links.testimonies().filter(|(actor, ..)| self.witnesses.contains(actor));
                 let votes = linked.map(|(actor, testimony, _)| (actor, Vote::of(testimony.clock, now)));
                 greatest_of_each(votes).into_values().collect()
             };
-            self.clock.review(&mut self.base, votes, now);
+            self.clock.review(&mut self.base, votes, self.witnesses.count(), now);
         }
         if self.is_gate_open() {
             self.head_tokens.begin_epoch_if_none(&mut self.base.store);
@@ -155,7 +156,10 @@ impl Manager {
     fn call_roll(&mut self, now: Now) {
         let is_revoked = |actor: &&ActorId| self.enrolled_manifest(actor).is_some_and(Manifest::is_revocation);
         for actor in self.witnesses.all().into_iter().filter(is_revoked).cloned().collect::<Vec<_>>() {
-            self.witnesses.forget(&mut self.base.store, &actor);
+            // The last one may have come back under a new master, which a rolled-back log would not know.
+            if !(self.witnesses.is_waiting() && self.witnesses.count() == 1) {
+                self.witnesses.forget(&mut self.base.store, &actor);
+            }
         }
         let elapsed = now.uptime.saturating_sub(std::mem::replace(&mut self.watch.last_roll_call, now.uptime));
         if self.is_gate_open() {
@@ -171,7 +175,7 @@ impl Manager {
         }
         self.base.note_access_changed();
         if is_open {
-            self.recovery.torn = Vec::new();
+            self.recovery.torn.clear();
             self.links.resume_all();
             self.base.wake_gossip();
         }

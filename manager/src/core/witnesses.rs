@@ -24,6 +24,8 @@ const AWAITED: &str = "awaited/";
 
 /// A replica that is up has dialled again within this time, even if its last dial had to time out.
 pub(super) const REDIAL_WAIT: Duration = Duration::from_secs(5);
+/// The first to vouch may be a liar that has dialled just before the others. They get this long to prove it wrong.
+const REBUTTAL_WAIT: Duration = Duration::from_secs(4);
 /// While the database is away its managers refuse at once, so no dial has to time out. Within this time every other
 /// manager has found the database again, and every replica its manager.
 const FAILOVER_WAIT: Duration = Duration::from_secs(2);
@@ -106,8 +108,9 @@ pub(super) struct Witnesses {
     absences: BTreeMap<ActorId, Duration>,
     /// One stays here even if it ceases to be a witness, since only it can show that its embargoes were extended.
     awaited: BTreeMap<ActorId, Awaited>,
-    /// When this manager first found itself waiting.
+    /// When this manager first found itself waiting, and when it first found that half had vouched.
     waiting_since: Option<Duration>,
+    half_since: Option<Duration>,
     is_marked_stopped: bool,
 }
 
@@ -118,6 +121,7 @@ impl Witnesses {
             absences: BTreeMap::new(),
             awaited: BTreeMap::new(),
             waiting_since: None,
+            half_since: None,
             is_marked_stopped: store.get::<bool>(STOPPED)?.is_some(),
         };
         for (actor, _) in store.scan_all::<bool>(WITNESSES)? {
@@ -138,7 +142,9 @@ impl Witnesses {
     pub fn absorb(&mut self, store: &Store, name: &str) -> Result<()> {
         if name == START {
             self.start = store.get(START)?.unwrap_or_default();
-            self.waiting_since = self.waiting_since.filter(|_| self.start.is_waiting);
+            if !self.start.is_waiting {
+                (self.waiting_since, self.half_since) = (None, None);
+            }
         } else if name == STOPPED {
             self.is_marked_stopped = store.get::<bool>(STOPPED)?.is_some();
         } else if let Some(actor) = name.strip_prefix(WITNESSES) {
@@ -196,8 +202,8 @@ impl Witnesses {
         self.absences.contains_key(actor)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.absences.is_empty()
+    pub fn count(&self) -> usize {
+        self.absences.len()
     }
 
     pub fn is_awaited(&self, actor: &ActorId) -> bool {
@@ -283,7 +289,9 @@ impl Witnesses {
         let waited = now.saturating_sub(*self.waiting_since.get_or_insert(now));
         let (total, silent) = (self.absences.len(), self.silent().count());
         let is_rest_empty = self.silent().all(|actor| self.awaited[actor] == Awaited::Empty);
-        let has_half = 2 * (total - silent) >= total && waited >= REDIAL_WAIT;
+        let has_half = 2 * (total - silent) >= total
+            && now >= *self.half_since.get_or_insert(now) + REBUTTAL_WAIT
+            && waited >= REDIAL_WAIT;
         let has_copy = self.start.is_vouched_by_copy && waited >= FAILOVER_WAIT;
         if silent == 0 || has_half || has_copy {
             self.end_wait(store);
@@ -297,7 +305,7 @@ impl Witnesses {
     }
 
     fn end_wait(&mut self, store: &mut Store) {
-        (self.start.is_waiting, self.waiting_since) = (false, None);
+        (self.start.is_waiting, self.waiting_since, self.half_since) = (false, None, None);
         store.put(START.into(), &self.start);
     }
 

@@ -36,15 +36,18 @@ impl Belief {
         self.time(now) != now.wall
     }
 
-    /// The time by which a token has expired or not.
-    pub fn token_time(self, purpose: Purpose, now: Now) -> Time {
-        let time = self.time(now);
-        match (purpose, self) {
-            // Whichever of the two is wrong, it must not shut out the replicas that could correct it.
-            (Purpose::Link | Purpose::Gossip, _) => time.min(now.wall),
-            // An old anchor must not bring an expired token back to life.
-            (_, Self::Unconfirmed(_)) => time.max(now.wall),
-            _ => time,
+    /// The latest time that it may be, for all that the node knows.
+    pub fn latest_time(self, now: Now) -> Time {
+        if matches!(self, Self::Unconfirmed(_)) { self.time(now).max(now.wall) } else { self.time(now) }
+    }
+
+    /// The time by which a token has expired or not. An old anchor must not bring an expired one back to life. And
+    /// whichever clock is wrong, it must not shut out those who could correct it: the replicas, and the operator.
+    pub fn token_time(self, purpose: Purpose, is_operators: bool, now: Now) -> Time {
+        match purpose {
+            Purpose::Link | Purpose::Gossip => self.time(now).min(now.wall),
+            _ if is_operators => self.latest_time(now).min(now.wall),
+            _ => self.latest_time(now),
         }
     }
 }

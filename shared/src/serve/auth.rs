@@ -16,7 +16,7 @@ use tonic::{Status, body::Body};
 
 use super::{Node, node::stopping, process::now};
 use crate::{
-    chain::{Hash, Hex, Time},
+    chain::{ActorId, Hash, Hex, Time},
     core::{Core, Purpose, Service},
     refusal,
     refusal::{Reason, Refusal, Result},
@@ -61,18 +61,18 @@ impl<C: Core> Gate<C> {
     pub fn authenticate(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
         let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.trim().split_once(' '));
         let (_, token) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(no_token)?;
-        let (token, epoch, now) = (token.trim(), *self.node.access_epoch.borrow(), self.node.token_time(purpose));
+        let (token, epoch) = (token.trim(), *self.node.access_epoch.borrow());
         let name = (Hash::of(&[token.as_bytes()]), purpose);
         if let Some((grant, _)) = self.verified.get(&name).filter(|(_, verified_in)| *verified_in == epoch) {
-            return grant.check_expiry(now).map(|()| grant);
+            return grant.check_expiry(self.node.token_time(&grant.actor, purpose)).map(|()| grant);
         }
         let issuer = Grant::issuer(token)?;
-        let (key, own) = self.node.step(|core, _| (core.key_of(&issuer, purpose), core.base().actor().clone()));
-        let grant = key.and_then(|key| Grant::verify(token, key, &own, now));
+        let (key, own) = (self.node.step(|core, _| core.key_of(&issuer, purpose)), &self.node.actor);
+        let grant = key.and_then(|key| Grant::verify(token, key, own, self.node.token_time(&issuer, purpose)));
         let is_peer = || self.node.step(|core, _| core.base().may_gossip_with(&issuer)).unwrap_or(false);
         // Whom a replica shares cases with is confidential, so every other actor is refused in the same words.
         require!(
-            C::SERVICE == Service::Manager || issuer == own || grant.is_ok() && is_peer(),
+            C::SERVICE == Service::Manager || issuer == *own || grant.is_ok() && is_peer(),
             NotEnrolled,
             "this replica serves {own} alone, and gossips with the actors in its cases; it does not take this token"
         );
@@ -155,8 +155,8 @@ impl<C: Core> Gate<C> {
 }
 
 impl<C: Core> Node<C> {
-    fn token_time(&self, purpose: Purpose) -> Time {
-        self.belief.lock().token_time(purpose, now())
+    fn token_time(&self, actor: &ActorId, purpose: Purpose) -> Time {
+        self.belief.lock().token_time(purpose, *actor == self.actor, now())
     }
 
     /// Returns when the grant no longer counts, with the reason, or when the log is no longer that of `opening`.
@@ -170,7 +170,7 @@ impl<C: Core> Node<C> {
                 return refusal;
             }
             // The wall clock can jump, so it is read again now and then.
-            let left = self.token_time(purpose).until(grant.expires).min(Duration::from_secs(60));
+            let left = self.token_time(&grant.actor, purpose).until(grant.expires).min(Duration::from_secs(60));
             _ = timeout(left, keys.changed()).await;
         }
     }

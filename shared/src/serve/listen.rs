@@ -202,8 +202,7 @@ impl<C: Core> Listener<C> {
         let committing = tokio::spawn(commit(committer.clone(), sharing, origin));
         // It holds what the flags have asked for, which a node that lost it would never do again.
         node.settle(first_batch).await?;
-        let actor = node.step(|core, _| core.base().actor().clone());
-        tracing::info!(address = %socket.local_addr()?, %actor, new_data_folder = is_folder_new, "the {} is listening", C::SERVICE);
+        tracing::info!(address = %socket.local_addr()?, actor = %node.actor, new_data_folder = is_folder_new, "the {} is listening", C::SERVICE);
         let serving = async {
             let has_spoken = async |socket: TcpStream| socket.readable().await.map(|()| socket);
             match tls {

@@ -53,7 +53,7 @@ pub(super) async fn scrape<C: Core>(State(gate): State<Arc<Gate<C>>>, headers: H
     let node = &gate.node;
     match gate.authenticate(&headers, Purpose::Metrics) {
         Err(refusal) => return (StatusCode::UNAUTHORIZED, refusal.message).into_response(),
-        Ok(grant) if node.step(|core, _| *core.base().actor() != grant.actor) => {
+        Ok(grant) if grant.actor != node.actor => {
             return (StatusCode::FORBIDDEN, "the metrics need a token of this node's own actor").into_response();
         }
         Ok(_) => {}

@@ -21,7 +21,7 @@ use super::{
     watch::Watchers,
 };
 use crate::{
-    chain::{Entry, Now, Time},
+    chain::{ActorId, Entry, Now, Time},
     core::{Belief, Core, LinkId},
     refusal,
     refusal::{Refusal, Result},
@@ -67,6 +67,7 @@ pub(super) enum Writing {
 
 pub struct Node<C> {
     pub(super) core: Mutex<C>,
+    pub(super) actor: ActorId,
     pub(super) disk: Arc<dyn Disk>,
     /// Wakes the committer.
     pub(super) work: Arc<Notify>,
@@ -99,12 +100,13 @@ impl<C: Core> Node<C> {
         let store = &core.base().store;
         let (disk, progress) =
             (store.disk().clone(), watch::Sender::new(Progress { opening: 0, last_batch: store.last_seal() }));
-        let belief = Mutex::new(core.base().belief());
+        let (actor, belief) = (core.base().actor().clone(), Mutex::new(core.base().belief()));
         let (pending_bytes, marked, watchers, access_epoch, meters, sessions, links) = Default::default();
         let writing = watch::Sender::new(if is_shared { Writing::InTurn(Instant::now()) } else { Writing::Freely });
         let (core, wishes) = (Mutex::new(core), is_shared.then(Wishes::default));
         Self {
             core,
+            actor,
             disk,
             work,
             pending_bytes,

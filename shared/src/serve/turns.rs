@@ -35,6 +35,8 @@ const TURN: Duration = Duration::from_millis(10);
 const LINGER: Duration = Duration::from_millis(1);
 /// Far less than the silence after which another manager may take the turn away.
 const TURN_TRUSTED_FOR: Duration = Duration::from_millis(100);
+/// A manager that has been without the log for longer may have missed what others wrote, so its copy proves nothing.
+const COPY_CURRENT_FOR: Duration = Duration::from_secs(30);
 
 #[tonic::async_trait]
 pub trait SharedLog: Send {
@@ -161,10 +163,11 @@ impl<C: Core> Committer<C> {
             tracing::error!(
                 "cannot use the database, or the copy of it here, and calls are refused until that is over: {error:#}"
             );
-            let handover = {
+            let failed = Instant::now();
+            let mut handover = {
                 let mut core = self.node.core.lock();
                 self.begin_anew(self.node.last_durable_batch(), Writing::Refused);
-                Some(core.handover())
+                core.handover()
             };
             // The store that failed must leave the index and the mark alone from here on.
             block_in_place(|| self.keeper.hold_still(|| *self.node.marked.lock() = Mark(u64::MAX)));
@@ -179,6 +182,8 @@ impl<C: Core> Committer<C> {
                 }
                 sleep(waits.next().unwrap_or(PROBE_INTERVAL)).await;
             };
+            handover.was_serving &= failed.elapsed() < COPY_CURRENT_FOR;
+            let handover = Some(handover);
             let mut anew = block_in_place(|| (self.open_core)(store, Origin { handover, ..origin }))?;
             let (last_batch, mut core) = (anew.base().store.last_seal(), self.node.core.lock());
             *core = anew;

@@ -1,5 +1,7 @@
 //! The bodies of the log's records. `docs/storage.md` describes this format, and released bytes must stay readable.
 
+use std::collections::BTreeSet;
+
 use uuid::Uuid;
 
 use crate::{
@@ -140,10 +142,10 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Whether some bytes of a log hold the start of this entry's record.
-pub fn mentions_entry(bytes: &[u8], case: CaseId, position: Position) -> bool {
-    let start = [&[ENTRY][..], case.0.as_bytes(), &position.index.to_le_bytes(), &position.hash.0].concat();
-    memchr::memmem::find(bytes, &start).is_some()
+/// The entries whose records start in some bytes of a log. A stray byte may add one that never existed, with a hash
+/// that nobody can bring an entry for.
+pub fn mentioned_entries(bytes: &[u8]) -> BTreeSet<(CaseId, Position)> {
+    memchr::memchr_iter(ENTRY, bytes).filter_map(|kind| Fields(&bytes[kind + 1..]).place()).collect()
 }
 
 fn encode_seed(seed: &Seed) -> Vec<u8> {

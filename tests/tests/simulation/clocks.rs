@@ -155,3 +155,46 @@ fn a_replica_whose_clock_is_behind_says_why_it_does_not_sign() {
     assert_eq!(world.replica(GUEST).condition(CASE).unwrap().to_string(), "Following");
     assert_eq!(world.replica(GUEST).clock_warning(), None);
 }
+
+#[test]
+fn a_wrong_clock_ends_no_embargo_on_the_word_of_a_liar_or_of_a_replica_that_states_no_time() {
+    for is_lying in [true, false] {
+        let mut world = World::with_guest();
+        world.embargo("long", 90 * DAY);
+        world.stop_manager();
+        world.manager.skew_seconds = YEAR_SECONDS;
+        (world.sites[GUEST].machine.skew_seconds, world.sites[GUEST].takes_tokens) = (YEAR_SECONDS, is_lying);
+        world.boot_manager();
+        world.idle(20);
+        assert!(world.has_embargo());
+        assert_eq!(world.doubts_clock(), !is_lying);
+    }
+}
+
+#[test]
+fn one_witness_of_two_cannot_hold_the_time_at_the_last_stop() {
+    let mut world = World::with_guest();
+    world.stop_manager();
+    world.sleep(3 * DAY);
+    world.keep_only(&[GUEST]);
+    world.sites[GUEST].machine.skew_seconds = -3 * 86_400;
+    world.boot_manager();
+    world.idle(20);
+    assert_eq!(world.progress().waiting_for.unwrap(), "a replica to confirm its clock");
+    world.connect(OWNER);
+    assert_eq!(world.date_of_new_note(), world.now.wall);
+}
+
+#[test]
+fn the_operator_can_take_back_a_wrong_time_that_was_believed() {
+    let mut world = World::with_replicas(&[]);
+    world.stop_manager();
+    world.manager.skew_seconds = YEAR_SECONDS;
+    world.boot_manager();
+    world.manager.skew_seconds = 0;
+    let operator = Grant { expires: world.now.wall + DAY, ..grant(&world.manager.identity) };
+    let (manager, now) = world.manager();
+    assert_eq!(manager.check_grant(&operator, Purpose::Ledger, now), Ok(()));
+    manager.confirm_clock(now.wall, now).unwrap();
+    assert_eq!(world.date_of_new_note(), world.now.wall);
+}

@@ -325,3 +325,36 @@ fn a_revocation_waits_for_the_gate_too_and_outlasts_another_start() {
     world.connect(OWNER);
     assert_eq!(world.write(OWNER, on("Remove", guest.as_str())), Ok(before + 2));
 }
+
+#[test]
+fn a_liar_that_links_first_after_a_long_silence_does_not_open_the_gate_by_that() {
+    let mut world = World::with_guest();
+    let (snapshot, old_tokens) = (world.managers_disk(), world.tokens_of(GUEST));
+    world.write(OWNER, on("Remove", world.organisations[GUEST].actor().as_str())).unwrap();
+    world.idle(2);
+    world.sites[GUEST].lie = Some(old_tokens);
+    world.sites[GUEST].machine.wipe();
+    world.keep_only(&[]);
+    world.roll_back_to(snapshot);
+    world.idle(60);
+    world.keep_only(&[GUEST]);
+    world.idle(3);
+    assert!(!world.is_serving());
+    world.connect(OWNER);
+    assert!(world.progress().reason.is_some());
+}
+
+#[test]
+fn revoking_the_last_witness_does_not_open_a_shut_gate() {
+    let mut world = World::with_replicas(&[OWNER]);
+    world.keep_only(&[]);
+    world.restart_manager();
+    let revocation = Manifest::revocation(world.organisations[OWNER].actor().clone(), &key(OWNER, 0)).unwrap();
+    let (manager, now) = world.manager();
+    manager.accept_published(&revocation, now).unwrap();
+    world.idle(10);
+    assert!(!world.is_serving());
+    world.release_manager();
+    world.idle(5);
+    assert_eq!(world.witnesses(), [""; 0]);
+}

@@ -249,7 +249,8 @@ impl World {
         manager.base().open_gossip(self.links, identity.manifest());
         replica.base().open_gossip(self.links, &shown);
         let (up, down, head_tokens, gossip_up, gossip_down) = Default::default();
-        site.link = Some(Link { id: self.links, identity, has_good_token, up, down, head_tokens, gossip_up, gossip_down });
+        site.link =
+            Some(Link { id: self.links, identity, has_good_token, up, down, head_tokens, gossip_up, gossip_down });
     }
 
     pub fn disconnect(&mut self, place: usize) {

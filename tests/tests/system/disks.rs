@@ -176,6 +176,10 @@ async fn a_damaged_entry_is_named_never_served_and_taken_back_from_the_other_nod
             fs::remove_dir_all(harmed.data.join("index")).unwrap();
         }
         harmed.start().await;
+        if is_manager && has_index {
+            // Its one witness is down.
+            succeed(&mut cluster.operator.cli(harmed, &["recovery", "release", "--yes"]));
+        }
         let client = harmed.client(&vendor);
         let replay = pb::ReplayRequest { case_id: chain.case.clone(), ..Default::default() };
         client.try_replay(replay).await.unwrap_err();

@@ -4,15 +4,18 @@
 
 mod access;
 mod cases;
+mod clocks;
 mod command;
 mod compose;
 mod confidentiality;
 mod containers;
 mod convergence;
+mod database;
 mod disks;
 mod durability;
 mod embargo;
 mod export;
+mod failover;
 mod forks;
 mod gossip;
 mod history;
@@ -28,6 +31,7 @@ mod receiving;
 mod recovery;
 mod reflection;
 mod scenarios;
+mod starts;
 mod statements;
 mod store;
 mod vectors;

@@ -1,111 +1,23 @@
-//! Several managers on one PostgreSQL database. Each test has a server of its own, to stop and to restore.
+//! Several managers on one PostgreSQL database.
 
 use std::{
     fs,
-    os::unix::{
-        fs::{PermissionsExt, chown},
-        process::CommandExt,
-    },
-    process::Command,
+    os::unix::fs::PermissionsExt,
     time::{Duration, Instant},
 };
 
 use caseledger_proto as pb;
 use caseledger_tests::*;
-use rustix::process::{Signal, geteuid};
-use tempfile::TempDir;
+use rustix::process::Signal;
 use tonic::Code;
 
 use crate::{
     cases::{join, propose},
+    database::{Database, PASSWORD},
     disks::{is_serving, numbered},
     history::Load,
     recovery::Aftermath,
 };
-
-/// PostgreSQL refuses to run as root.
-const NOBODY: u32 = 65534;
-const PASSWORD: &str = "not-for-logs";
-
-struct Database {
-    folder: TempDir,
-    port: Port,
-}
-
-impl Database {
-    /// By default it does not wait for its own commits.
-    fn start() -> Self {
-        let database = Self { folder: tempfile::tempdir().unwrap(), port: Port::reserve() };
-        database.give(".");
-        succeed(database.program("initdb").args("-D data -U test -A trust --no-sync".split(' ')));
-        let settings = format!(
-            "port={}\nlisten_addresses='127.0.0.1'\nunix_socket_directories=''\nsynchronous_commit=off\n",
-            database.port.number
-        );
-        fs::write(database.folder.path().join("data/postgresql.conf"), settings).unwrap();
-        database.control("start");
-        database.sql("postgres", "CREATE DATABASE ledger");
-        database
-    }
-
-    fn give(&self, name: &str) {
-        chown(self.folder.path().join(name), geteuid().is_root().then_some(NOBODY), None).unwrap();
-    }
-
-    fn program(&self, name: &str) -> Command {
-        let mut program = command(name);
-        program.current_dir(self.folder.path());
-        if geteuid().is_root() {
-            program.uid(NOBODY).gid(NOBODY);
-        }
-        program
-    }
-
-    fn control(&self, verb: &str) {
-        tokio::task::block_in_place(|| {
-            succeed(self.program("pg_ctl").args([verb, "-D", "data", "-l", "log", "-m", "immediate"]))
-        });
-    }
-
-    fn url(&self, name: &str) -> String {
-        format!("postgres://test:{PASSWORD}@{}/{name}", self.port.address())
-    }
-
-    fn sql(&self, name: &str, statement: &str) -> String {
-        succeed(command("psql").args([&self.url(name), "-Atc", statement])).trim().into()
-    }
-
-    /// Has every commit wait for a standby that is not there, or no longer.
-    fn hold_commits(&self, is_held: bool) {
-        self.sql(
-            "postgres",
-            &format!("ALTER SYSTEM SET synchronous_standby_names = '{}'", if is_held { "away" } else { "" }),
-        );
-        self.sql("postgres", "SELECT pg_reload_conf()");
-    }
-
-    async fn cluster(&self) -> Cluster {
-        let mut cluster = Cluster::prepare_embedded();
-        cluster.manager.argv.extend(["--store".into(), self.url("ledger")]);
-        cluster.manager.start().await;
-        cluster
-    }
-
-    fn manager(&self, cluster: &Cluster, name: &str) -> Node {
-        Node::new("case-manager", &cluster.operator, cluster.root.path().join(name))
-            .with(["--store", &self.url("ledger")])
-    }
-
-    async fn two_more(&self, cluster: &Cluster) -> [Node; 2] {
-        [self.manager(cluster, "second").started().await, self.manager(cluster, "third").started().await]
-    }
-}
-
-impl Drop for Database {
-    fn drop(&mut self) {
-        _ = self.program("pg_ctl").args(["stop", "-D", "data", "-m", "immediate"]).output();
-    }
-}
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
@@ -291,6 +203,7 @@ async fn a_moved_ledger_is_the_same_ledger_and_is_moved_only_once() {
     cluster.manager.argv.extend(["--store".into(), database.url("ledger")]);
     cluster.manager.start().await;
     let client = cluster.manager.client(&vendor);
+    until("the replica has vouched", async || client.try_case(&case).await.ok()).await;
     assert_eq!(client.act(&case, numbered(1)).await.ledger_position, first.ledger_position);
     assert_eq!(cluster.manager.client_with(&token).try_case(&case).await.unwrap_err().code(), Code::Unauthenticated);
     for chain in &chains {
