@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use super::{
     Mark, Plan, Store,
     facts::{member_names, to_json},
-    mend::MISSING,
+    mend::{Incomplete, MISSING},
     record::Record,
 };
 use crate::{
     case::CaseState,
     chain::{CaseId, Position, Seed},
-    refusal::Result,
+    refusal::{Reason, Result},
 };
 
 const PAGE_BYTES: usize = 512 << 10;
@@ -38,16 +38,23 @@ impl Store {
         let id = seed.case;
         // Replaying a damaged log can come to a rewind before the entries below it are back.
         let case = self.existing(id)?;
-        let incomplete = case.incomplete.filter(|incomplete| incomplete.applied.index < keep);
+        let mut incomplete = case.incomplete.filter(|incomplete| incomplete.applied.index < keep);
         let (state, tail, received_at) = match keep {
             -1 => (CaseState::new(seed.clone()), seed.genesis(), seed.published),
             _ if incomplete.is_some() => {
                 let (state, received_at) = (case.state.clone(), case.received_at);
                 (state, Position { index: keep, hash: self.expected_hash(id, keep)? }, received_at)
             }
-            _ => self
-                .entry(id, keep)
-                .and_then(|last| Ok(((*self.state_at(id, keep)?).clone(), last.position(), last.received_at)))?,
+            _ => match self.entry(id, keep).and_then(|last| Ok((self.state_at(id, keep)?, last))) {
+                Ok((state, last)) => ((*state).clone(), last.position(), last.received_at),
+                // The state is worked out afresh once the damaged entries are back.
+                Err(refusal) if refusal.reason == Reason::Damaged => {
+                    incomplete = Some(Incomplete { applied: seed.genesis(), is_unvouched: false });
+                    let tail = Position { index: keep, hash: self.expected_hash(id, keep)? };
+                    (CaseState::new(seed.clone()), tail, seed.published)
+                }
+                Err(refusal) => return Err(refusal),
+            },
         };
         let kept = self.plan(id, -1, keep, usize::MAX)?;
         let (last, generation) = self.existing(id).map(|case| (case.tail, case.generation + 1))?;
@@ -82,7 +89,9 @@ impl Store {
             .filter(|(last, first)| first <= last)
             .collect();
         (case.incomplete, case.mended) = (incomplete, Default::default());
-        if case.missing.is_empty() && self.to_mend.remove(&id) {
+        if incomplete.is_some() {
+            listings.push((format!("{MISSING}{id}"), to_json(&id)));
+        } else if case.missing.is_empty() && self.to_mend.remove(&id) {
             listings.push((format!("{MISSING}{id}"), Vec::new()));
         }
         self.note_change(id, at, true);

@@ -166,7 +166,7 @@ impl World {
     }
 
     fn rot_at_manager(&mut self) {
-        let Some((_, case, entry)) = self.shared_entry() else { return };
+        let Some((place, case, entry)) = self.shared_entry() else { return };
         self.manager.keep_up();
         if !flip_bit(&self.manager.disk, case, entry, self.random.usize(..)) {
             return;
@@ -187,6 +187,12 @@ impl World {
         }
         self.run(STEPS);
         self.operate();
+        // A manager that has lost who is in the case asks only a replica whose tail it holds.
+        let has_false_tail =
+            self.replica(place).tail(case).unwrap().is_some_and(|tail| !self.oracle.was_written(&tail.hash));
+        if has_false_tail && self.oracle.stranded.contains(&(place, case)) {
+            return;
+        }
         _ = self.manager().0.base().store.entry(case, entry.index);
         self.idle(3);
         assert_eq!(self.manager().0.base().store.entry(case, entry.index).map(|entry| entry.position()), Ok(entry));
@@ -229,7 +235,7 @@ impl World {
 }
 
 /// Flips a bit in the entry's record, unless the log has that entry more than once.
-fn flip_bit(disk: &FakeDisk, case: CaseId, entry: Position, random: usize) -> bool {
+pub fn flip_bit(disk: &FakeDisk, case: CaseId, entry: Position, random: usize) -> bool {
     let start = [&case.0.as_bytes()[..], &entry.index.to_le_bytes(), &entry.hash.0].concat();
     let mut platters = disk.0.lock();
     let mut found = Vec::new();

@@ -1,6 +1,7 @@
 //! A deterministic simulation of the production cores and store, on a fake clock, network and disk.
 //!
-//! One seed decides every act and fault. `CASELEDGER_TEST_SEEDS` is a count, or a range such as `41..42`.
+//! One seed decides every act and fault. `CASELEDGER_TEST_SEEDS` is a count, or a range such as `41..42`. A
+//! single seed shows what the nodes log.
 
 mod acts;
 mod clocks;
@@ -29,6 +30,8 @@ use world::World;
 const STEPS: usize = 400;
 /// So many seeds reach every path.
 const SEEDS_FOR_ALL_PATHS: u64 = 200;
+/// A long run goes on past a seed that fails, until so many have.
+const FAILURES_MAX: usize = 50;
 
 fn seeds() -> Range<u64> {
     let wanted = std::env::var("CASELEDGER_TEST_SEEDS").unwrap_or("200".into());
@@ -57,22 +60,31 @@ fn simulate(seed: u64) -> World {
 #[test]
 fn replicas_converge_under_any_faults() {
     let seeds = seeds();
-    let (next, paths) = (AtomicU64::new(seeds.start), Mutex::new(Paths::default()));
+    if seeds.end - seeds.start == 1 {
+        tracing_subscriber::fmt().without_time().with_test_writer().init();
+    }
+    let (next, paths, failed) = (AtomicU64::new(seeds.start), Mutex::new(Paths::default()), Mutex::new(Vec::new()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            let Ok(reached) = std::panic::catch_unwind(|| simulate(seed).paths) else {
-                next.store(seeds.end, Ordering::Relaxed);
-                panic!(
-                    "seed {seed} fails; replay it with CASELEDGER_TEST_SEEDS={seed}..{} cargo test --test simulation",
-                    seed + 1
-                );
-            };
-            paths.lock().add_seed(&reached);
+            match std::panic::catch_unwind(|| simulate(seed).paths) {
+                Ok(reached) => paths.lock().add_seed(&reached),
+                Err(_) => {
+                    println!(
+                        "Replay that with CASELEDGER_TEST_SEEDS={seed}..{} cargo test --test simulation",
+                        seed + 1
+                    );
+                    failed.lock().push(seed);
+                }
+            }
+            if failed.lock().len() >= FAILURES_MAX {
+                return;
+            }
         }
     };
     std::thread::scope(|threads| {
         (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(|_| _ = threads.spawn(work))
     });
+    assert_eq!(failed.into_inner(), [0; 0], "these seeds fail");
     let paths = paths.into_inner();
     println!("The seeds that reached each path: {paths:#?}");
     if seeds.end - seeds.start >= SEEDS_FOR_ALL_PATHS {

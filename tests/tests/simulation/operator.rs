@@ -22,7 +22,7 @@ impl World {
         let progress = self.progress();
         assert!(!self.oracle.is_stale || progress.reason.is_some(), "a loss has gone unnoticed");
         if progress.reason.is_some() {
-            self.end_recovery(&progress);
+            self.end_recovery();
         } else if progress.witnesses.iter().any(|witness| !witness.has_vouched) || progress.waiting_for.is_some() {
             self.end_wait(&progress);
         } else {
@@ -53,8 +53,12 @@ impl World {
         manager.release(false, now).unwrap();
     }
 
-    fn end_recovery(&mut self, progress: &Progress) {
+    fn end_recovery(&mut self) {
+        // Validations go once per connection, so those that the network lost come with the next.
+        self.disconnect_all();
+        self.idle(2);
         self.check_signed_is_back();
+        let progress = self.progress();
         if !progress.unsigned.is_empty() && self.random.bool() {
             self.manager().0.accept_unsigned(None, &[]).unwrap();
             self.idle(3);
@@ -73,8 +77,13 @@ impl World {
     /// The manager holds again all that a linked replica has its signature on, under its present key.
     fn check_signed_is_back(&mut self) {
         let manager = self.manager.core.as_mut().unwrap().base();
+        // Entries come back from the highest down, so a case waits for a replica that showed more and then went away.
+        let is_any_away = self.sites.iter().any(|site| site.is_away);
         for site in self.sites.iter_mut().filter(|site| site.link.is_some()) {
             for &case in self.cases.iter().filter(|case| !self.oracle.has_second_history(**case)) {
+                if is_any_away && manager.store.needs_mending(case) {
+                    continue;
+                }
                 let vote = site.machine.core.as_mut().unwrap().base().managers_vote(case).unwrap();
                 if let Some(vote) = vote.filter(|vote| vote.is_under(manager.identity().manifest())) {
                     assert_eq!(manager.store.holds(case, vote.ledger_position), Ok(true), "a signed entry is not back");

@@ -284,14 +284,16 @@ impl World {
                 // The entry that let it in may be among the lost ones.
                 let is_seen =
                     whole.as_ref().is_some_and(|(_, truth)| truth.seen.contains_key(site.machine.identity.actor()));
-                let has_copy = site
-                    .machine
-                    .disk
-                    .0
-                    .lock()
-                    .segments
-                    .values()
-                    .any(|(bytes, _)| bytes.windows(16).any(|window| window == case.0.as_bytes()));
+                let is_holding = site.machine.core.as_ref().is_some_and(|replica| replica.held(case).next().is_some());
+                let has_copy = is_holding
+                    || site
+                        .machine
+                        .disk
+                        .0
+                        .lock()
+                        .segments
+                        .values()
+                        .any(|(bytes, _)| bytes.windows(16).any(|window| window == case.0.as_bytes()));
                 if whole.is_none() || has_copy && !is_seen || oracle.signatures_sent.iter().any(was_signed) {
                     oracle.stranded.insert((place, case));
                 }

@@ -7,12 +7,13 @@ use caseledger_shared::{
     case::Draft,
     chain::{CaseId, Entry, Now},
     core::Core,
-    store::{Disk, Findings, Mark, Store},
+    store::{Disk, Findings, Mark, Mended, Store, Tuning},
     trust::{Identity, Manifest, Policy, SecretKey},
 };
 use uuid::Uuid;
 
 use crate::{
+    disasters::flip_bit,
     disk::{FakeDisk, FakeIndex, Platters},
     machine::{Machine, TUNING},
 };
@@ -138,4 +139,22 @@ fn a_store_that_is_opened_again_after_a_failed_write_goes_past_earlier_damage() 
     let mut again = store.reopen(log.last_batch).unwrap();
     assert_eq!((again.written_end(), again.end()), (log.last_batch, log.last_batch));
     assert_eq!(again.case(CASE).unwrap().unwrap().tail, log.entries[58].position());
+}
+
+#[test]
+fn a_start_replays_a_rewind_to_an_entry_that_has_been_damaged_since() {
+    let log = write_log();
+    let (disk, index) = (Arc::new(FakeDisk(log.disk.into())), Arc::new(FakeIndex::default()));
+    let open = || Store::open(disk.clone(), index.clone(), Tuning { checkpoint_records: 10, ..TUNING }).unwrap();
+    let mut store = open();
+    let seed = store.case(CASE).unwrap().unwrap().state.seed.clone();
+    store.rewind(seed, 2).unwrap();
+    store.take_batch().unwrap().0.commit(&*disk).unwrap();
+    assert!(flip_bit(&disk, CASE, log.entries[2].position(), 100));
+
+    let mut store = open();
+    let case = store.case(CASE).unwrap().unwrap();
+    assert_eq!((case.tail, case.highest_missing()), (log.entries[2].position(), Some((2, 2))));
+    assert!(matches!(store.mend(&log.entries[2], None), Ok(Mended::Completed(_))));
+    assert_eq!(store.case(CASE).unwrap().unwrap().state.name, "stored");
 }
