@@ -91,11 +91,12 @@ async fn list(client: &Client) -> Result<()> {
             manifest.master_key.to_string(),
             sequence,
             yes(manifest.validates),
+            yes(manifest.needs_proofs()),
             yes(actor.takes_reports),
         ])
     };
     Ok(table(
-        ["ACTOR", "MASTER KEY", "SEQUENCE", "VALIDATES", "TAKES REPORTS"],
+        ["ACTOR", "MASTER KEY", "SEQUENCE", "VALIDATES", "NEEDS PROOFS", "TAKES REPORTS"],
         all.actors.iter().map(row).collect::<Result<Vec<_>>>()?,
     )?)
 }

@@ -1,15 +1,15 @@
 //! Adding to a case: notes, reports, files, statuses, and activities written by hand.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use caseledger_shared::chain::Canonical;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     client::{CaseArgs, Retry},
-    input,
+    effects, input,
+    output::Confirmation,
 };
 
 #[derive(clap::Args)]
@@ -23,10 +23,13 @@ struct Text {
 }
 
 impl Text {
-    fn read(self) -> Result<String> {
+    /// Without the blank lines before it, and the white space after it.
+    fn read(self, confirmation: &Confirmation) -> Result<String> {
+        self.text.iter().try_for_each(|text| confirmation.ask_if_file_name(text, "--file records what it holds"))?;
         let text = self.file.map_or(Ok(self.text.unwrap_or_default()), |path| input::read_text(&path))?;
         ensure!(!text.trim().is_empty(), "the text is empty");
-        Ok(text.trim_end().trim_start_matches('\n').to_owned())
+        let blank = &text[..text.len() - text.trim_start().len()];
+        Ok(text[blank.rfind('\n').map_or(0, |end| end + 1)..].trim_end().to_owned())
     }
 }
 
@@ -38,9 +41,11 @@ struct Addition {
     retry: Retry,
 }
 
-async fn add(Addition { case, retry }: Addition, object: Value, done: &str) -> Result<()> {
+/// `object` is JSON.
+async fn add(Addition { case, retry }: Addition, object: impl Display, done: &str) -> Result<()> {
     let (mut client, _, target) = case.open().await?;
-    retry.with_id(async |id| client.act(&target, &json!({"type": "Add", "id": id, "object": object}), done).await).await
+    let activity = |id| format!(r#"{{"type":"Add","id":{},"object":{object}}}"#, json!(id));
+    retry.with_id(async |id| client.act(&target, &activity(id), done).await).await
 }
 
 /// Add a note to a case
@@ -51,10 +56,12 @@ pub struct NoteArgs {
     case: Addition,
     #[command(flatten)]
     text: Text,
+    #[command(flatten)]
+    confirmation: Confirmation,
 }
 
 pub async fn note(args: NoteArgs) -> Result<()> {
-    add(args.case, json!({"type": "Note", "content": args.text.read()?}), "Added the note").await
+    add(args.case, json!({"type": "Note", "content": args.text.read(&args.confirmation)?}), "Added the note").await
 }
 
 /// Add a vulnerability report to a case
@@ -70,11 +77,13 @@ pub struct ReportArgs {
     /// What the case lists it as [default: its first line]
     #[arg(long)]
     title: Option<String>,
+    #[command(flatten)]
+    confirmation: Confirmation,
 }
 
 pub async fn report(args: ReportArgs) -> Result<()> {
-    let content = args.text.read()?;
-    let name = args.title.unwrap_or_else(|| content.lines().next().unwrap_or_default().trim_end().into());
+    let content = args.text.read(&args.confirmation)?;
+    let name = args.title.unwrap_or_else(|| content.lines().next().unwrap_or_default().trim().into());
     add(args.case, json!({"type": "VulnerabilityReport", "name": name, "content": content}), "Added the report").await
 }
 
@@ -101,14 +110,21 @@ pub async fn attach(AttachArgs { case, file, media_type, as_json }: AttachArgs) 
     let media_type = media_type.unwrap_or_else(|| {
         if as_json || is_named_json { "application/json" } else { "application/octet-stream" }.into()
     });
-    let mut document = json!({"type": "Document", "name": file.file_name().unwrap_or_default().to_string_lossy(), "mediaType": media_type});
-    if as_json {
-        let content = Canonical::parse(&input::read_text(&file)?).with_context(|| file.display().to_string())?;
-        document["content"] = serde_json::from_str(content.as_str())?;
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    // The file's JSON is passed on as text. A second parser could read it another way.
+    let content = if as_json {
+        let json = input::read_json(&file)?.into_string();
+        ensure!(
+            json != "null" && !json.starts_with('"'),
+            "{} holds only a string or null, which would not come back as JSON; leave out --as-json",
+            file.display()
+        );
+        format!(r#""content":{json}"#)
     } else {
-        (document["content"], document["encoding"]) =
-            (BASE64_STANDARD.encode(input::read_bytes(&file)?).into(), "base64".into());
-    }
+        format!(r#""content":"{}","encoding":"base64""#, BASE64_STANDARD.encode(input::read_bytes(&file)?))
+    };
+    let document =
+        format!(r#"{{"type":"Document","name":{},"mediaType":{},{content}}}"#, json!(name), json!(media_type));
     add(case, document, "Added the file").await
 }
 
@@ -156,14 +172,18 @@ pub struct StatusArgs {
     #[arg(long)]
     attacks: bool,
     #[command(flatten)]
-    confirmation: crate::output::Confirmation,
+    confirmation: Confirmation,
 }
 
 pub async fn status(args: StatusArgs) -> Result<()> {
-    let (mut client, case, target) = args.case.open().await?;
     let public = [args.public, args.exploit, args.attacks];
+    let (mut client, case, target) = args.case.open_current().await?;
     if public.contains(&true) && case.embargo.is_some() {
-        args.confirmation.ask(&format!("This ends the embargo on {:?}. Go on?", case.name))?;
+        args.confirmation.ask(&format!(
+            "This ends the embargo on {:?}.{} Go on?",
+            case.name,
+            effects::of_ending(&case)
+        ))?;
     }
     let fix = args.fix.map(|fix| if let FixState::Aware = fix { "Vf" } else { "VF" }.to_owned());
     let states = [
@@ -202,7 +222,7 @@ pub struct SubmitArgs {
 pub async fn submit(SubmitArgs { case, file }: SubmitArgs) -> Result<()> {
     let (mut client, _, target) = case.open().await?;
     client
-        .act(&target, &input::read_text(&file)?, "Submitted the act")
+        .act(&target, &input::read_json(&file)?.as_str(), "Submitted the act")
         .await
         .with_context(|| file.display().to_string())
 }

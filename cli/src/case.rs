@@ -1,6 +1,6 @@
 //! `caseledger case`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use caseledger_proto as pb;
@@ -9,14 +9,18 @@ use caseledger_shared::{
     refusal::plain,
     serve::{
         process::now,
-        words::{fix_and_deployment, publicity, standing, time_left},
+        words::{
+            answers, case_state, embargo_state, is_cut_off, progress, publicity, short_time, some_names, standing,
+            time_left,
+        },
     },
 };
 use serde_json::json;
 
 use crate::{
     client::{CaseArgs, Client, Retry, ServerArgs, case_id},
-    output::{Confirmation, condition, index, json, say, short_id, short_time, table},
+    effects,
+    output::{Confirmation, condition, index, json, say, short_id, table},
 };
 
 /// Create, list, show and close cases, and change who is in them
@@ -78,7 +82,12 @@ pub enum Command {
         decline: bool,
     },
     /// Leave a case. You get no later entry
-    Leave(CaseArgs),
+    Leave {
+        #[command(flatten)]
+        case: CaseArgs,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
     /// As its owner, close a case to further acts
     Close {
         #[command(flatten)]
@@ -110,7 +119,8 @@ pub async fn run(command: Command) -> Result<()> {
             list(&Client::connect(&server).await?, filter, limit).await
         }
         Command::Show(args) => {
-            args.open().await.and_then(|(client, case, _)| if client.wants_json { json(&case) } else { show(&case) })
+            let (client, case, _) = args.open_whole().await?;
+            if client.wants_json { json(&case) } else { show(&case, client.actor()) }
         }
         Command::Remove { case, actor, confirmation } => {
             let (mut client, case, target) = case.open().await?;
@@ -139,30 +149,42 @@ pub async fn run(command: Command) -> Result<()> {
             let (verb, done) = if decline { ("Reject", "Declined the case") } else { ("Accept", "You own the case") };
             client.act(&target, &json!({"type": verb, "object": offer.id}), done).await
         }
-        Command::Leave(case) => {
-            let (mut client, case, target) = case.open().await?;
-            check_may_leave(&client, &case)?;
+        Command::Leave { case, confirmation } => {
+            let (mut client, case, target) = case.open_current().await?;
+            confirm_leaving(&client, &case, &confirmation)?;
             client.act(&target, &json!({"type": "Leave", "object": target.id}), "Left the case").await
         }
         Command::Close { case, confirmation } => {
-            let (mut client, case, target) = case.open().await?;
+            let (mut client, case, target) = case.open_current().await?;
             ensure!(
                 case.owner == client.actor().as_str(),
                 "only the owner, {}, closes this case; `case leave` takes you out of it",
                 case.owner
             );
-            confirmation.ask(&format!("Close {:?} for good?", case.name))?;
+            let stranded = effects::kept_out(&case).map(|those| {
+                format!("The embargo keeps out {those}, who would never get the rest of the case; `embargo end` lets them in. ")
+            });
+            confirmation.ask(&format!("{}Close {:?} for good?", stranded.unwrap_or_default(), case.name))?;
             client.act(&target, &json!({"type": "Leave", "object": target.id}), "Closed the case").await
         }
     }
 }
 
-pub fn check_may_leave(client: &Client, case: &pb::Case) -> Result<()> {
+pub fn confirm_leaving(client: &Client, case: &pb::Case, confirmation: &Confirmation) -> Result<()> {
     ensure!(
         case.owner != client.actor().as_str(),
         "you own this case, so leaving would close it; use `case close` or `case transfer`"
     );
-    Ok(())
+    confirmation
+        .ask(&format!("Leave {:?}? You get no later entry, and only a new invitation brings you back.", case.name))
+}
+
+/// The cases that a replica goes on showing, although it no longer trusts or follows them. A manager has no such call.
+async fn troubles(client: &Client) -> HashMap<String, &'static str> {
+    use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
+    let mut statuses = client.replica_status("", true).await.unwrap_or_default().cases;
+    statuses.retain(|status| matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager));
+    statuses.iter().map(|status| (status.case_id.clone(), condition(status))).collect()
 }
 
 async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()> {
@@ -180,20 +202,25 @@ async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()>
     if client.wants_json {
         return json(&listed);
     }
-    let troubles: HashMap<_, _> =
-        client.troubles("").await.iter().map(|status| (status.case_id.clone(), condition(status))).collect();
+    let troubles = troubles(client).await;
     let rows = listed.cases.iter().map(|case| {
-        let state = troubles.get(case_id(case)).copied().unwrap_or(if case.closed { "closed" } else { "open" });
+        let state = troubles.get(case_id(case)).copied().unwrap_or(case_state(case, client.actor()));
         [
             short_id(case_id(case)),
             state.into(),
-            case.embargo_state.clone(),
+            embargo_state(case, client.actor(), now().wall).into(),
             index(&case.ledger_position),
             case.owner.clone(),
             case.name.clone(),
         ]
     });
     table(["ID", "STATE", "EMBARGO", "LAST ENTRY", "OWNER", "NAME"], rows)?;
+    // The state column says what is wrong with the others.
+    let usual =
+        listed.cases.iter().filter(|case| !troubles.contains_key(case_id(case)) && !is_cut_off(case, client.actor()));
+    for warning in usual.flat_map(|case| &case.warnings).collect::<BTreeSet<_>>() {
+        eprintln!("Warning: {}", plain(warning));
+    }
     if !listed.next_page_token.is_empty() {
         eprintln!("There are more; raise --limit to see them.");
     }
@@ -202,21 +229,49 @@ async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()>
 
 pub fn describe_embargo(embargo: &pb::Embargo) -> String {
     let left = embargo.end_time.parse().map(|end| time_left(now().wall, end)).unwrap_or_default();
-    let terms = if embargo.terms.is_empty() { String::new() } else { format!(": {}", plain(&embargo.terms)) };
-    format!("until {} ({left}){terms}", short_time(&embargo.end_time))
+    describe_with(embargo, &left)
 }
 
-fn show(case: &pb::Case) -> Result<()> {
-    say!("{}{}", plain(&case.name), if case.closed { " (closed)" } else { "" })?;
-    say!("  id        {}", case_id(case))?;
+fn describe_with(embargo: &pb::Embargo, remark: &str) -> String {
+    let terms = if embargo.terms.is_empty() { String::new() } else { format!(": {}", plain(&embargo.terms)) };
+    format!("until {} ({remark}){terms}", short_time(&embargo.end_time))
+}
+
+fn show_embargo(case: &pb::Case, viewer: &ActorId) -> Result<()> {
+    let (is_frozen, then) = (is_cut_off(case, viewer), format!("as of entry {}", index(&case.ledger_position)));
+    let describe = |embargo| if is_frozen { describe_with(embargo, &then) } else { describe_embargo(embargo) };
+    let present = match &case.present_embargo {
+        Some(present) if present.has_ended => None,
+        Some(present) => Some(pb::Embargo { end_time: present.end_time.clone(), ..Default::default() }),
+        None => case.embargo.clone().filter(|_| !is_frozen),
+    };
+    let state = embargo_state(case, viewer, now().wall);
+    say!("  embargo   {state} {}", present.as_ref().map(describe_embargo).unwrap_or_default())?;
+    if let Some(embargo) = case.embargo.as_ref().filter(|_| is_frozen) {
+        say!("  was       {}", describe(embargo))?;
+    }
+    for proposal in &case.proposals {
+        say!("  proposal  {} by {}, {}", plain(&proposal.id), proposal.proposer, describe(proposal))?;
+    }
+    Ok(())
+}
+
+fn show(case: &pb::Case, viewer: &ActorId) -> Result<()> {
     let [last, signed, validated] =
         [&case.ledger_position, &case.manager_signed_position, &case.validated_position].map(index);
+    let remark = match case_state(case, viewer) {
+        "open" => String::new(),
+        "closed" => " (closed)".into(),
+        state => format!(" ({state}: as of entry {last})"),
+    };
+    say!("{}{remark}", plain(&case.name))?;
+    say!("  id        {}", case_id(case))?;
     say!("  entries   up to {last}; signed by the manager up to {signed}; validated up to {validated}")?;
-    say!("  known     {}", publicity(case))?;
-    say!("  embargo   {} {}", case.embargo_state, case.embargo.as_ref().map(describe_embargo).unwrap_or_default())?;
-    for proposal in &case.proposals {
-        say!("  proposal  {} by {}, {}", plain(&proposal.id), proposal.proposer, describe_embargo(proposal))?;
+    if !case.awaited_validators.is_empty() {
+        say!("  quorum    waits for {}", some_names(&case.awaited_validators))?;
     }
+    say!("  known     {}", publicity(case))?;
+    show_embargo(case, viewer)?;
     for report in &case.reports {
         say!("  report    entry {} by {}: {}", report.log_index(), report.actor, plain(&report.name))?;
     }
@@ -225,9 +280,8 @@ fn show(case: &pb::Case) -> Result<()> {
     }
     say!()?;
     let rows = case.participants.iter().map(|each| {
-        let [fix, deployment] = fix_and_deployment(each).map(String::from);
-        let consent = each.consents.iter().map(|consent| consent.state.to_lowercase()).collect::<Vec<_>>().join(",");
-        [each.actor.clone(), each.roles.join(","), standing(each), each.rm_state.clone(), fix, deployment, consent]
+        let [report, fix, deployment] = progress(each).map(String::from);
+        [each.actor.clone(), each.roles.join(","), standing(each), report, fix, deployment, answers(each, case)]
     });
     Ok(table(["ACTOR", "ROLES", "STANDING", "REPORT", "FIX", "DEPLOYED", "EMBARGO"], rows)?)
 }

@@ -9,7 +9,7 @@ use caseledger_proto::{
 };
 use caseledger_shared::{
     case::Draft,
-    chain::{ActorId, CaseId, Position},
+    chain::{ActorId, CaseId, Position, as_people_read},
     refusal,
     refusal::{Reason, Refusal, plain, quote},
     serve::{
@@ -24,7 +24,7 @@ use caseledger_shared::{
 use tonic::{Code, Response, Status, transport::Channel};
 
 pub use crate::context::{Context, ServerArgs};
-use crate::output::{condition, json, say, short_id};
+use crate::output::{json, say, short_id};
 
 /// `log --follow` makes a new one when it ends.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
@@ -32,6 +32,8 @@ const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
 const ROTATION_WAIT: Duration = Duration::from_secs(3);
 /// How long a write is retried while the node, or its manager, is away.
 const RETRY_FOR: Duration = Duration::from_secs(10);
+/// How alike two names are, from 0 to 1, if one is worth suggesting for the other.
+const NEAR: f64 = 0.75;
 
 /// The first of the context's servers that answers, with its URL and the manifest that it has proved.
 pub async fn reach(context: &Context) -> Result<(Channel, String, Manifest)> {
@@ -75,12 +77,10 @@ pub struct Target {
     pub seen: Option<Position>,
 }
 
-impl TryFrom<&pb::Case> for Target {
-    type Error = Refusal;
-
-    fn try_from(case: &pb::Case) -> Result<Self, Refusal> {
-        Ok(Self { id: case_id(case).into(), seen: optional_position(case.ledger_position.clone())? })
-    }
+/// Passes on the node's warnings about the case, and returns it as a target.
+fn opened(case: &pb::Case) -> Result<Target, Refusal> {
+    case.warnings.iter().for_each(|warning| eprintln!("Warning: {}", plain(warning)));
+    Ok(Target { id: case_id(case).into(), seen: optional_position(case.ledger_position.clone())? })
 }
 
 pub fn case_id(case: &pb::Case) -> &str {
@@ -201,11 +201,36 @@ impl Client {
                 cases.iter().map(|case| format!("\n  {}  {}", case_id(case), plain(&case.name))).collect();
             bail!("{} matches several cases; name one by its id:{lines}", quote(name));
         }
-        let case = cases.pop().ok_or_else(|| {
-            refusal!(CaseNotFound, "no case here has the name {}, or an id that starts so in {} or more characters; see `caseledger case list`", quote(name), CaseId::START_MIN)
-        })?;
-        self.warn_of_trouble(case_id(&case)).await;
-        Ok(case)
+        if let Some(case) = cases.pop() {
+            return Ok(case);
+        }
+        let hint = self.nearest_name(name).await.map(|near| format!("did you mean {}?", quote(&near)));
+        Err(refusal!(
+            CaseNotFound,
+            "no case here has the name {}, or an id that starts so in {} or more characters; {}",
+            quote(name),
+            CaseId::START_MIN,
+            hint.unwrap_or("see `caseledger case list`".into())
+        )
+        .into())
+    }
+
+    /// The name, among those of the newest cases, that `name` may be a misspelling or a part of.
+    async fn nearest_name(&self, name: &str) -> Option<String> {
+        let request = pb::ListCasesRequest { page_size: 1000, ..Default::default() };
+        let (cases, typed) = (self.ledger().list_cases(request).await.ok()?.into_inner().cases, as_people_read(name));
+        let nearness = |name: &str| {
+            let name = as_people_read(name);
+            strsim::normalized_damerau_levenshtein(&typed, &name).max(if name.contains(&typed) { NEAR } else { 0.0 })
+        };
+        let near = cases.into_iter().map(|case| (nearness(&case.name), case.name)).filter(|(near, _)| *near >= NEAR);
+        near.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, name)| name)
+    }
+
+    /// All that the node shows of the case. With `current`, a replica first catches up with its manager.
+    pub async fn get_case(&self, case_id: &str, current: bool) -> Result<Response<pb::Case>, Status> {
+        let request = pb::GetCaseRequest { case_id: case_id.into(), min_position: None, current };
+        Ok(self.ledger().get_case(request).await?.map(|response| response.case.unwrap_or_default()))
     }
 
     /// Of this case, or with no id of all.
@@ -215,27 +240,11 @@ impl Client {
         all_pages(fetch, |page| &mut page.next_page_token).await
     }
 
-    /// The cases that a replica goes on showing, although it no longer trusts or follows them: this one, or with no id
-    /// all. A manager has no such call.
-    pub async fn troubles(&self, case_id: &str) -> Vec<pb::CaseStatus> {
-        use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
-        let mut statuses = self.replica_status(case_id, true).await.unwrap_or_default().cases;
-        statuses.retain(|status| matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager));
-        statuses
-    }
-
-    async fn warn_of_trouble(&self, case_id: &str) {
-        for status in self.troubles(case_id).await {
-            eprintln!("Warning: this case is {} at this replica. {}", condition(&status), plain(&status.detail));
-        }
-    }
-
     /// Like [`Client::case`], for a case that the caller may not be able to see yet.
     pub async fn target(&self, case_id: &str) -> Result<Target> {
-        self.warn_of_trouble(case_id).await;
-        match self.ledger().get_case(pb::GetCaseRequest { case_id: case_id.into(), min_position: None }).await {
+        match self.get_case(case_id, false).await {
             Err(status) if status.code() == Code::NotFound => Ok(Target { id: case_id.into(), seen: None }),
-            case => Ok(Target::try_from(&case?.into_inner().case.unwrap_or_default())?),
+            case => Ok(opened(&case?.into_inner())?),
         }
     }
 
@@ -297,7 +306,24 @@ impl CaseArgs {
     pub async fn open(&self) -> Result<(Client, pb::Case, Target)> {
         let client = Client::connect(&self.server).await?;
         let case = client.case(&self.case).await?;
-        let target = Target::try_from(&case)?;
+        let target = opened(&case)?;
+        Ok((client, case, target))
+    }
+
+    /// With the details that a list of cases leaves out.
+    pub async fn open_whole(&self) -> Result<(Client, pb::Case, Target)> {
+        let client = Client::connect(&self.server).await?;
+        let case = client.get_case(case_id(&client.case(&self.case).await?), false).await?.into_inner();
+        let target = opened(&case)?;
+        Ok((client, case, target))
+    }
+
+    /// As the manager has it now, for a command that decides or asks by the case's state.
+    pub async fn open_current(&self) -> Result<(Client, pb::Case, Target)> {
+        let mut client = Client::connect(&self.server).await?;
+        let found = client.case(&self.case).await?;
+        let case = client.retrying(async |client| client.get_case(case_id(&found), true).await).await?;
+        let target = opened(&case)?;
         Ok((client, case, target))
     }
 }

@@ -15,8 +15,9 @@ use serde_json::json;
 use crate::{
     case::describe_embargo,
     client::{CaseArgs, Client, case_id},
+    effects,
     invitation::{invitations_to, only},
-    output::{Confirmation, short_time},
+    output::Confirmation,
 };
 
 #[derive(clap::Args)]
@@ -33,9 +34,20 @@ impl Version {
         embargo.id.starts_with(&self.id) || embargo.id.trim_start_matches("urn:uuid:").starts_with(&self.id)
     }
 
+    /// A whole id names its own version, even if another id starts with it.
+    fn keep_named<T>(&self, all: &mut Vec<T>, embargo: impl Fn(&T) -> Option<&pb::Embargo>) {
+        let is_whole = |each: &T| embargo(each).is_some_and(|embargo| embargo.id == self.id);
+        let has_whole = all.iter().any(is_whole);
+        all.retain(
+            |each| if has_whole { is_whole(each) } else { embargo(each).is_some_and(|embargo| self.is(embargo)) },
+        );
+    }
+
     /// The one open proposal that it names.
     fn among<'a>(&self, case: &'a pb::Case) -> Result<&'a pb::Embargo> {
-        match case.proposals.iter().filter(|proposal| self.is(proposal)).collect::<Vec<_>>()[..] {
+        let mut proposals: Vec<_> = case.proposals.iter().collect();
+        self.keep_named(&mut proposals, |proposal| Some(proposal));
+        match proposals[..] {
             [] => bail!("the case has no such open proposal"),
             [proposal] => Ok(proposal),
             ref several => {
@@ -60,14 +72,19 @@ pub enum Command {
         /// When it ends: a length of time such as 90d, a date such as 2027-06-01 (at 00:00 UTC), or an RFC 3339 time
         #[arg(value_parser = parse_end)]
         end: Time,
-        /// Its terms
-        #[arg(long, default_value = "", hide_default_value = true)]
-        terms: String,
+        /// Its terms [default: those of the embargo in force, or else of the last open proposal]
+        #[arg(long)]
+        terms: Option<String>,
+        #[command(flatten)]
+        confirmation: Confirmation,
     },
     /// Agree to a proposal, or to the embargo in force
     Accept(Version),
-    /// Turn down a proposal. If the owner activates it all the same, you get no later entry until you accept it, unless it
-    /// ends no later than an embargo that you agreed to
+    /// Turn down a proposal, or the embargo in force
+    ///
+    /// If the owner activates the proposal all the same, you get no later entry until you accept it. But if you have
+    /// agreed to the embargo in force, and the proposal ends no later than that one, you are taken to agree to it.
+    /// Turning down the embargo in force cuts you off at once.
     Reject(Version),
     /// As the owner, put a proposal in force
     Activate {
@@ -91,48 +108,76 @@ pub enum Command {
 
 fn parse_end(text: &str) -> Result<Time, String> {
     let text = text.trim();
-    let is_date = text.len() == 10 && text.split('-').map(str::len).eq([4, 2, 2]);
-    if let Ok(time) = Time::from_rfc3339(&if is_date { format!("{text}T00:00:00Z") } else { text.into() }) {
-        return Ok(time);
+    let numbers: Vec<_> = text.split(['/', '.', '-']).collect();
+    let is_date = numbers.len() == 3 && numbers.iter().all(|number| number.parse::<u16>().is_ok());
+    if is_date {
+        let is_in_order = text.split('-').map(str::len).eq([4, 2, 2]);
+        return match Time::from_rfc3339(&format!("{text}T00:00:00Z")) {
+            Err(_) if !is_in_order => Err(
+                "this is ambiguous: day and month could be either way round; write year-month-day, such as 2027-06-01"
+                    .into(),
+            ),
+            Err(refusal) if !refusal.message.contains("limit") => {
+                Err("there is no such date; write year-month-day".into())
+            }
+            time => time.map_err(|refusal| refusal.message),
+        };
     }
-    // `3m` would be three minutes, where many mean three months.
-    if text.ends_with(['m', 'M']) && text[..text.len() - 1].trim().parse::<u32>().is_ok() {
-        return Err("this is ambiguous: it could be minutes or months; write 90d, or 30min".into());
+    if !text.contains(['-', ':']) {
+        let length = parse_duration(text).map_err(|fault| format!("{fault}; a date or an RFC 3339 time works too"))?;
+        return Ok(now().wall + length);
     }
-    if text.parse::<jiff::civil::DateTime>().is_ok() && text.contains(':') {
-        return Err("this is ambiguous: it has no time zone; add Z, or an offset such as +02:00".into());
-    }
-    if text.split(['/', '.', '-']).filter(|part| part.parse::<u16>().is_ok()).count() == 3 {
-        return Err("this is ambiguous or no date: day and month could be either way round; write year-month-day, such as 2027-06-01".into());
-    }
-    parse_duration(text)
-        .map(|length| now().wall + length)
-        .map_err(|_| "give a length such as 90d, a date such as 2027-06-01, or an RFC 3339 time".into())
+    Time::from_rfc3339(text).map_err(|refusal| {
+        if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b':') {
+            "this is ambiguous: it has no date and no time zone; write 2027-06-01T17:00:00Z, or a length such as 17h"
+                .into()
+        } else if ["Z", ":00Z"].iter().any(|rest| Time::from_rfc3339(&format!("{text}{rest}")).is_ok()) {
+            "this is ambiguous: it has no time zone; add Z, or an offset such as +02:00".into()
+        } else {
+            refusal.message
+        }
+    })
+}
+
+/// What the owner must know before it activates the proposal.
+fn harms_of_activating(case: &pb::Case, proposal: &pb::Embargo) -> String {
+    let in_force = case.embargo.as_ref();
+    // The ledger spells times so that they sort as text.
+    let shortened = in_force.filter(|in_force| proposal.end_time < in_force.end_time);
+    let has_terms = in_force.is_some_and(|in_force| !in_force.terms.is_empty());
+    let harms = [
+        shortened.map(|longer| format!("This shortens the embargo, which runs {}. ", describe_embargo(longer))),
+        (has_terms && proposal.terms.is_empty()).then(|| "This drops the embargo's terms. ".into()),
+        effects::cut_off_by(case, proposal).map(|those| format!("This cuts off {those} who have not agreed. ")),
+    ];
+    harms.into_iter().flatten().collect()
 }
 
 pub async fn run(command: Command) -> Result<()> {
     match command {
-        Command::Propose { case, end, terms } => {
-            let (mut client, _, target) = case.open().await?;
-            let embargo = json!({"type": "EmbargoEvent", "id": random_uuid().urn().to_string(), "endTime": end.to_string(), "content": terms});
-            client
-                .act(
-                    &target,
-                    &json!({"type": "Invite", "object": embargo}),
-                    &format!("Proposed an embargo until {}", short_time(&end.to_string())),
-                )
-                .await
+        Command::Propose { case, end, terms, confirmation } => {
+            let remedy = "--terms \"$(cat FILE)\" records what it holds";
+            terms.iter().try_for_each(|terms| confirmation.ask_if_file_name(terms, remedy))?;
+            let (mut client, case, target) = case.open_current().await?;
+            let terms = terms.or_else(|| Some(case.embargo.as_ref().or(case.proposals.last())?.terms.clone()));
+            let proposal =
+                pb::Embargo { end_time: end.to_string(), terms: terms.unwrap_or_default(), ..Default::default() };
+            let embargo = json!({"type": "EmbargoEvent", "id": random_uuid().urn().to_string(), "endTime": proposal.end_time, "content": proposal.terms});
+            let done = format!("Proposed an embargo {}", describe_embargo(&proposal));
+            client.act(&target, &json!({"type": "Invite", "object": embargo}), &done).await
         }
         Command::Accept(version) => answer(version, "Accept", "Agreed to the embargo").await,
         Command::Reject(version) => answer(version, "Reject", "Turned down the embargo").await,
         Command::Activate { version, confirmation } => {
-            let (mut client, case, target) = version.case.open().await?;
+            let (mut client, case, target) = version.case.open_current().await?;
             let proposal = version.among(&case)?;
-            // The ledger spells times so that they sort as text.
-            if let Some(longer) = case.embargo.as_ref().filter(|in_force| proposal.end_time < in_force.end_time) {
-                let (before, after) = (describe_embargo(longer), describe_embargo(proposal));
-                confirmation
-                    .ask(&format!("Shorten the embargo on {:?}, which runs {before}, to run {after}?", case.name))?;
+            let harms = harms_of_activating(&case, proposal);
+            if !harms.is_empty() {
+                confirmation.ask(&format!(
+                    "{harms}Activate an embargo on {:?} {}?",
+                    case.name,
+                    describe_embargo(proposal)
+                ))?;
             }
             client
                 .act(&target, &on("Add", proposal), &format!("Activated the embargo {}", describe_embargo(proposal)))
@@ -156,14 +201,15 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::End { case, confirmation } => {
-            let (mut client, case, target) = case.open().await?;
-            let embargo = case.embargo.context("no embargo is in force")?;
+            let (mut client, case, target) = case.open_current().await?;
+            let embargo = case.embargo.as_ref().context("no embargo is in force")?;
             confirmation.ask(&format!(
-                "End the embargo on {:?}, which runs {}?",
+                "End the embargo on {:?}, which runs {}?{}",
                 case.name,
-                describe_embargo(&embargo)
+                describe_embargo(embargo),
+                effects::of_ending(&case)
             ))?;
-            client.act(&target, &on("Remove", &embargo), "Ended the embargo").await
+            client.act(&target, &on("Remove", embargo), "Ended the embargo").await
         }
     }
 }
@@ -190,7 +236,7 @@ async fn answer(version: Version, verb: &str, done: &str) -> Result<()> {
             invitations.extend(unasked.map(invitation).collect::<Vec<_>>());
         }
     }
-    invitations.retain(|invitation| invitation.embargo.as_ref().is_some_and(|embargo| version.is(embargo)));
+    version.keep_named(&mut invitations, |invitation| invitation.embargo.as_ref());
     let invitation = only(invitations)?;
     let (target, embargo) = (client.target(&invitation.case_id).await?, invitation.embargo.unwrap_or_default());
     client

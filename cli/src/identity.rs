@@ -33,17 +33,22 @@ pub enum Command {
         /// The actor's URI, such as `https://vendor.example`
         #[arg(long, env = "CASELEDGER_ACTOR", value_name = "URI")]
         actor: ActorId,
-        /// Have the actor's replicas co-sign the history of its cases, and have every act in its name need its proof
+        /// Have the actor's replicas co-sign the history of its cases. Their quorum then waits for it, so run one
         #[arg(long, env = "CASELEDGER_VALIDATOR", value_parser = clap::builder::BoolishValueParser::new())]
         validator: bool,
-        /// Although the actor validates, let acts in its name go without a proof, as grpcurl sends them to the manager
+        /// Let acts in its name go without a proof, as grpcurl sends them to the manager. The manager could then forge them
         #[arg(long, env = "CASELEDGER_ALLOW_UNSIGNED", value_parser = clap::builder::BoolishValueParser::new())]
         allow_unsigned: bool,
         #[command(flatten)]
         files: Files,
     },
     /// Replace the signing key. Running nodes take up the new one by themselves, and tell their peers
-    Rotate(Files),
+    Rotate {
+        #[command(flatten)]
+        files: Files,
+        #[command(flatten)]
+        changes: PolicyChanges,
+    },
     /// Revoke the master key for good, and write DIR/revocation.json
     Revoke {
         #[command(flatten)]
@@ -63,6 +68,42 @@ pub enum Command {
     },
     /// List the manifests that a node retains
     List(ServerArgs),
+}
+
+/// What is not named stays as it is. No variable stands for these: one that is set for `new` must not undo a change.
+#[derive(clap::Args)]
+pub struct PolicyChanges {
+    /// From now on, have the actor's replicas co-sign the history of its cases
+    #[arg(long, conflicts_with = "no_validator")]
+    validator: bool,
+    /// From now on, have no quorum wait for the actor
+    #[arg(long)]
+    no_validator: bool,
+    /// From now on, let acts in its name go without a proof
+    #[arg(long, conflicts_with = "require_proofs")]
+    allow_unsigned: bool,
+    /// From now on, have every act in its name need its proof
+    #[arg(long)]
+    require_proofs: bool,
+}
+
+impl PolicyChanges {
+    fn applied_to(&self, old: Policy) -> Policy {
+        Policy {
+            validates: self.validator || old.validates && !self.no_validator,
+            allow_unsigned: self.allow_unsigned || old.allow_unsigned && !self.require_proofs,
+        }
+    }
+}
+
+fn say_policy(policy: Policy) -> std::io::Result<()> {
+    if policy.validates {
+        say!("It validates, so the quorum of its cases waits for a replica of its own.")?;
+    }
+    match policy.allow_unsigned {
+        true => say!("Acts in its name need no proof, so it takes the manager's word for them."),
+        false => say!("Every act in its name needs its proof, which `caseledger` and its replicas add."),
+    }
 }
 
 #[derive(clap::Args)]
@@ -87,22 +128,26 @@ pub async fn run(command: Command) -> Result<()> {
             let identity =
                 create(actor, Policy { validates: validator, allow_unsigned }, &files.dir, &files.master_key)?;
             say!("{} has the master key {}", identity.actor(), identity.manifest().master_key)?;
-            if !validator || allow_unsigned {
-                say!("Acts in its name need no proof, so it takes the manager's word for them.")?;
-            }
+            say_policy(identity.manifest().policy())?;
             say!("Give {} to the manager's operator.", files.dir.join(MANIFEST).display())?;
             Ok(say!("Keep {} offline: only a rotation or a revocation needs it.", files.master_key.display())?)
         }
-        Command::Rotate(files) => {
+        Command::Rotate { files, changes } => {
             let ((old, master), signing) = (files.open()?, SecretKey::from_seed(random()));
-            let manifest =
-                Manifest::issue(old.actor.clone(), &master, old.sequence.saturating_add(1), &signing, old.policy())?;
+            let manifest = Manifest::issue(
+                old.actor.clone(),
+                &master,
+                old.sequence.saturating_add(1),
+                &signing,
+                changes.applied_to(old.policy()),
+            )?;
             write_identity(&files.dir, &Identity::new(manifest.clone(), signing)?)?;
-            Ok(say!(
+            say!(
                 "{} is at sequence {}. Tokens that the old key made no longer work once a node has the new manifest.",
                 old.actor,
                 manifest.sequence
-            )?)
+            )?;
+            Ok(say_policy(manifest.policy())?)
         }
         Command::Revoke { files, confirmation } => {
             let ((old, master), path) = (files.open()?, files.dir.join(REVOCATION));

@@ -1,95 +1,15 @@
-//! `caseledger invite` and `caseledger invitation`.
+//! `caseledger invitation`.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, bail, ensure};
-use caseledger_proto::{self as pb, InvitationKind, submit_result::Outcome};
-use caseledger_shared::{
-    case::Role,
-    chain::{ActorId, CaseId},
-    refusal,
-    refusal::{Refusal, plain},
-};
+use anyhow::{Result, bail, ensure};
+use caseledger_proto::{self as pb, InvitationKind};
+use caseledger_shared::{chain::CaseId, refusal, refusal::plain};
 use serde_json::json;
 
 use crate::{
-    case::{check_may_leave, describe_embargo},
-    client::{CaseArgs, Client, ServerArgs, all_pages, case_id},
-    input,
-    output::{json, say, short_id, table},
+    case::{confirm_leaving, describe_embargo},
+    client::{Client, ServerArgs, all_pages, case_id},
+    output::{Confirmation, json, say, short_id, table},
 };
-
-/// As a case's owner, invite actors to it
-#[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  caseledger invite 'Overflow in libexample' https://vendor.example\n  caseledger invite 'Overflow in libexample' --file vendors.txt --message 'You ship libexample.'"
-)]
-pub struct InviteArgs {
-    #[command(flatten)]
-    case: CaseArgs,
-    /// The actors' URIs
-    #[arg(required_unless_present = "file")]
-    actors: Vec<ActorId>,
-    /// A file with one URI a line, or - for standard input. Blank lines and lines that start with # are passed over
-    #[arg(long, short)]
-    file: Option<PathBuf>,
-    /// Their role: reporter, vendor, deployer, coordinator or observer. May be repeated
-    #[arg(long, default_value = "vendor", value_delimiter = ',', value_parser = |role: &str| Role::parse(role.trim()))]
-    role: Vec<Role>,
-    /// What they are shown with the invitation. They see nothing else of the case until they accept
-    #[arg(long, short, default_value = "", hide_default_value = true)]
-    message: String,
-}
-
-fn read_actors(path: &std::path::Path) -> Result<Vec<ActorId>> {
-    let text = input::read_text(path)?;
-    let lines = (1..)
-        .zip(text.split(['\n', '\r']).map(str::trim))
-        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-    lines.map(|(number, line)| line.parse().with_context(|| format!("{}, line {number}", path.display()))).collect()
-}
-
-pub async fn invite(args: InviteArgs) -> Result<()> {
-    let mut actors = [args.actors, args.file.map(|path| read_actors(&path)).transpose()?.unwrap_or_default()].concat();
-    let mut named = std::collections::HashSet::new();
-    actors.retain(|actor| named.insert(actor.clone()));
-    ensure!(!actors.is_empty(), "the file names no actor");
-    let (mut client, _, target) = args.case.open().await?;
-    let roles: Vec<_> = args.role.iter().map(Role::to_string).collect();
-    let invite = |actor| {
-        client.prepare(
-            &target,
-            &json!({"type": "Invite", "object": actor, "roles": roles, "content": args.message}).to_string(),
-        )
-    };
-    let acts = actors.iter().map(invite).collect::<Result<Vec<_>>>()?;
-    let send = async |client: &Client| {
-        let requests: Vec<_> = acts.chunks(100).map(|acts| pb::SubmitStreamRequest { acts: acts.to_vec() }).collect();
-        let (mut responses, mut results) =
-            (client.ledger().submit_stream(tokio_stream::iter(requests)).await?.into_inner(), Vec::new());
-        while let Some(response) = responses.message().await? {
-            results.extend(response.results);
-        }
-        Ok(tonic::Response::new(pb::SubmitStreamResponse { results }))
-    };
-    let response = client.retrying(send).await?;
-    let mut refusals = Vec::new();
-    for (actor, result) in actors.iter().zip(&response.results) {
-        match &result.outcome {
-            Some(Outcome::Refusal(refusal)) => refusals.push((actor, Refusal::from(refusal.clone()))),
-            _ if client.wants_json => {}
-            _ => _ = say!("Invited {actor}."),
-        }
-    }
-    let shown = if client.wants_json { json(&response) } else { Ok(()) };
-    let lines: String =
-        refusals.iter().map(|(actor, refusal)| format!("\n  {actor}: {}", plain(&refusal.message))).collect();
-    let failure = |(_, first): &(_, Refusal)| Refusal {
-        reason: first.reason,
-        message: format!("{} of {} were not invited:{lines}", refusals.len(), actors.len()),
-    };
-    refusals.first().map_or(shown, |first| Err(failure(first).into()))
-}
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Verdict {
@@ -112,9 +32,9 @@ pub struct Choice {
 pub enum Command {
     /// List the invitations that you may answer
     List(ServerArgs),
-    /// Join a case, and agree to the embargo that its invitation shows
+    /// Join a case, and agree to the embargo that its invitation shows. With no such invitation, agree to an embargo
     Accept(Choice),
-    /// Turn down an invitation to a case
+    /// Turn down an invitation to a case, or with none such, to an embargo
     Decline(Choice),
     /// Having read a case, say whether its report is valid
     #[command(after_help = "Example:\n  caseledger invitation judge valid 'Overflow in libexample'")]
@@ -123,6 +43,8 @@ pub enum Command {
         verdict: Verdict,
         #[command(flatten)]
         choice: Choice,
+        #[command(flatten)]
+        confirmation: Confirmation,
     },
 }
 
@@ -176,29 +98,55 @@ pub fn only(mut invitations: Vec<pb::Invitation>) -> Result<pb::Invitation> {
 }
 
 pub async fn run(command: Command) -> Result<()> {
-    let (choice, kind, verb, done) = match command {
-        Command::List(server) => return list(&Client::connect(&server).await?).await,
-        Command::Accept(choice) => (choice, InvitationKind::Case, "Accept", "Accepted the invitation"),
-        Command::Decline(choice) => (choice, InvitationKind::Case, "Reject", "Declined the invitation"),
-        Command::Judge { verdict: Verdict::Valid, choice } => {
-            (choice, InvitationKind::FullCase, "Accept", "Judged the report valid")
-        }
-        Command::Judge { verdict: Verdict::Invalid, choice } => {
-            (choice, InvitationKind::FullCase, "TentativeReject", "Judged the report invalid")
-        }
-        Command::Judge { verdict: Verdict::Closed, choice } => {
-            (choice, InvitationKind::FullCase, "Reject", "Left the case")
-        }
-    };
-    let mut client = Client::connect(&choice.server).await?;
-    let invitation = only(invitations_to(&client, kind, choice.case.as_deref()).await?)?;
-    if invitation.floor.is_some() {
-        let request = pb::GetCaseRequest { case_id: invitation.case_id.clone(), min_position: invitation.floor };
-        let case = client.ledger().get_case(request).await?.into_inner().case.unwrap_or_default();
-        if verb == "Reject" {
-            check_may_leave(&client, &case)?;
-        }
+    match command {
+        Command::List(server) => list(&Client::connect(&server).await?).await,
+        Command::Accept(choice) => answer(choice, true).await,
+        Command::Decline(choice) => answer(choice, false).await,
+        Command::Judge { verdict, choice, confirmation } => judge(choice, verdict, &confirmation).await,
     }
+}
+
+async fn answer(choice: Choice, is_accepted: bool) -> Result<()> {
+    let mut client = Client::connect(&choice.server).await?;
+    let of_kind = async |kind| invitations_to(&client, kind, choice.case.as_deref()).await;
+    let mut invitations = of_kind(InvitationKind::Case).await?;
+    if invitations.is_empty() {
+        invitations = of_kind(InvitationKind::Embargo).await?;
+    }
+    ensure!(
+        !invitations.is_empty() || of_kind(InvitationKind::FullCase).await?.is_empty(),
+        refusal!(
+            CaseNotFound,
+            "you have joined already, and are asked to judge the report; use `caseledger invitation judge`"
+        )
+    );
+    let invitation = only(invitations)?;
+    let embargo = invitation.embargo.as_ref().map(describe_embargo).unwrap_or_default();
+    let done = match (invitation.kind(), is_accepted) {
+        (InvitationKind::Embargo, true) => format!("Agreed to the embargo {embargo}"),
+        (InvitationKind::Embargo, false) => format!("Turned down the embargo {embargo}"),
+        (_, true) if invitation.needs_own_consent => {
+            "Joined, but you see the case only once you agree to its present embargo with `caseledger embargo accept`"
+                .into()
+        }
+        (_, true) => "Accepted the invitation".into(),
+        (_, false) => "Declined the invitation".into(),
+    };
+    let (target, verb) = (client.target(&invitation.case_id).await?, if is_accepted { "Accept" } else { "Reject" });
+    client.act(&target, &json!({"type": verb, "object": invitation.id}), &done).await
+}
+
+async fn judge(choice: Choice, verdict: Verdict, confirmation: &Confirmation) -> Result<()> {
+    let mut client = Client::connect(&choice.server).await?;
+    let invitation = only(invitations_to(&client, InvitationKind::FullCase, choice.case.as_deref()).await?)?;
+    let request =
+        pb::GetCaseRequest { case_id: invitation.case_id.clone(), min_position: invitation.floor, current: false };
+    let case = client.ledger().get_case(request).await?.into_inner().case.unwrap_or_default();
+    let (verb, done) = match verdict {
+        Verdict::Valid => ("Accept", "Judged the report valid"),
+        Verdict::Invalid => ("TentativeReject", "Judged the report invalid"),
+        Verdict::Closed => confirm_leaving(&client, &case, confirmation).map(|()| ("Reject", "Left the case"))?,
+    };
     let target = client.target(&invitation.case_id).await?;
     client.act(&target, &json!({"type": verb, "object": invitation.id}), done).await
 }
@@ -212,6 +160,9 @@ async fn list(client: &Client) -> Result<()> {
         let asks = match invitation.kind() {
             InvitationKind::FullCase => "judge the report".into(),
             InvitationKind::Embargo => "agree to an embargo".into(),
+            _ if invitation.needs_own_consent => {
+                format!("join as {}, then agree to the embargo", invitation.roles.join(","))
+            }
             _ => format!("join as {}", invitation.roles.join(",")),
         };
         let embargo = invitation.embargo.as_ref().map_or("-".into(), describe_embargo);

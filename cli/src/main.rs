@@ -9,11 +9,13 @@ mod client;
 mod context;
 mod demo;
 mod dev;
+mod effects;
 mod embargo;
 mod export;
 mod identity;
 mod input;
 mod invitation;
+mod invite;
 mod log;
 mod moving;
 mod node;
@@ -58,7 +60,7 @@ enum Command {
     Attach(acts::AttachArgs),
     Status(acts::StatusArgs),
     Submit(acts::SubmitArgs),
-    Invite(invitation::InviteArgs),
+    Invite(invite::Args),
     #[command(subcommand)]
     Invitation(invitation::Command),
     #[command(subcommand)]
@@ -99,7 +101,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Attach(args) => acts::attach(args).await,
         Command::Status(args) => acts::status(args).await,
         Command::Submit(args) => acts::submit(args).await,
-        Command::Invite(args) => invitation::invite(args).await,
+        Command::Invite(args) => invite::run(args).await,
         Command::Invitation(command) => invitation::run(command).await,
         Command::Embargo(command) => embargo::run(command).await,
         Command::Log(args) => log::run(args).await,

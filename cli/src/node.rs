@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use caseledger_proto as pb;
-use caseledger_shared::{chain::ActorId, refusal::plain};
+use caseledger_shared::{chain::ActorId, refusal::plain, serve::words::short_time};
 use tonic::{Code, Status};
 
 use crate::{
     client::{CaseArgs, Client, ServerArgs, all_pages, reach},
-    output::{Confirmation, condition, counted, index, json, say, short_id, short_time, table},
+    output::{Confirmation, condition, counted, index, json, say, short_id, table},
     recovery,
 };
 

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, IsTerminal, Write},
+    path::Path,
     sync::LazyLock,
 };
 
@@ -22,7 +23,7 @@ macro_rules! say {
 pub(crate) use say;
 
 /// A path as one word of a shell command.
-pub fn shell_word(path: &std::path::Path) -> Result<String> {
+pub fn shell_word(path: &Path) -> Result<String> {
     Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned())
 }
 
@@ -87,16 +88,22 @@ impl Confirmation {
         }
         Ok(())
     }
+
+    /// Asks before a file's name is recorded in place of what the file holds. `remedy` says how to record that.
+    pub fn ask_if_file_name(&self, text: &str, remedy: &str) -> Result<()> {
+        let (text, endings) = (text.trim(), [".md", ".txt", ".json", ".pdf", ".html", ".eml", ".docx"]);
+        let is_one_word = !text.contains(char::is_whitespace) && !text.contains("://");
+        let looks_so = text == "-" || is_one_word && endings.iter().any(|end| text.to_lowercase().ends_with(end));
+        if looks_so || Path::new(text).is_file() {
+            self.ask(&format!("{text:?} names a file, and {remedy}. Record only the name?"))?;
+        }
+        Ok(())
+    }
 }
 
 /// The start of a case's id, which is enough to name it.
 pub fn short_id(case_id: &str) -> String {
     case_id.trim_start_matches("urn:uuid:").chars().take(8).collect()
-}
-
-/// A ledger time to the second.
-pub fn short_time(time: &str) -> String {
-    time.get(..19).map_or_else(|| time.into(), |start| format!("{start}Z"))
 }
 
 pub fn index(position: &Option<pb::LedgerPosition>) -> String {

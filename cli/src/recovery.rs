@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use caseledger_proto as pb;
-use caseledger_shared::{chain::CaseId, refusal::plain, serve::process::now};
+use caseledger_shared::{
+    chain::CaseId,
+    refusal::plain,
+    serve::{process::now, words::short_time},
+};
 
 use crate::{
     client::{Client, ServerArgs},
     node::only_at,
-    output::{Confirmation, index, json, say, short_id, short_time, table},
+    output::{Confirmation, index, json, say, short_id, table},
 };
 
 /// See what a manager waits for after a start or a restore, and end the wait

@@ -53,11 +53,14 @@ fn next_chunk(reader: &mut dyn BufRead, number: &mut u64) -> Result<Vec<(u64, St
         {
             break;
         }
-        *number += 1;
-        ensure!((line.len() as u64) < LINE_BYTES_MAX, "line {number} is over the limit of 8 MiB");
-        if !line.trim().is_empty() {
-            bytes += line.len() + 256;
-            chunk.push((*number, line));
+        let too_long = "is over the limit of 8 MiB; if lines end in CR alone, save the file with LF";
+        ensure!((line.len() as u64) < LINE_BYTES_MAX, "line {} {too_long}", *number + 1);
+        for line in line.trim_end_matches(['\r', '\n']).split('\r') {
+            *number += 1;
+            if !line.trim().is_empty() {
+                bytes += line.len() + 256;
+                chunk.push((*number, line.to_owned()));
+            }
         }
     }
     Ok(chunk)

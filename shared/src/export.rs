@@ -1,14 +1,15 @@
 //! The lines of an export. `docs/security.md` describes them.
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
 use crate::{
-    chain::{ActorId, Canonical, CaseId, Entry, EntryFields, Hash, Seed, json_string},
+    chain::{ActorId, CaseId, Entry, EntryFields, Hash, Json, Outline, Seed, json_string},
     refusal,
     refusal::{Result, quote},
     trust::{Manifest, UncheckedValidation, Validation},
 };
+
+const PAYLOAD: &str = "payloadSnapshot";
 
 /// One line, with its hash or its signatures checked.
 pub enum Line {
@@ -35,11 +36,6 @@ enum Type {
     ForkEntry,
 }
 
-#[derive(Deserialize)]
-struct Typed {
-    r#type: Type,
-}
-
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct SeedLine {
@@ -49,10 +45,10 @@ struct SeedLine {
     owner: ActorId,
 }
 
+/// An entry's line, less its type and its payload.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct EntryLine<'a> {
-    r#type: Type,
+struct EntryLine {
     case_id: CaseId,
     log_index: i32,
     log_object_id: String,
@@ -60,8 +56,6 @@ struct EntryLine<'a> {
     received_at: String,
     prev_log_hash: Hash,
     entry_hash: Hash,
-    #[serde(borrow)]
-    payload_snapshot: &'a RawValue,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -73,16 +67,17 @@ struct ForkLine {
 }
 
 fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    serde_json::from_str(text)
-        .map_err(|error| refusal!(BadJson, "{}", quote(&error.to_string().replace(" at line 1 ", " at "))))
+    serde_json::from_str(text).map_err(|error| {
+        refusal!(BadJson, "{}", quote(error.to_string().split(" at line ").next().unwrap_or_default()))
+    })
 }
 
 fn write(line: &impl Serialize) -> String {
     serde_json::to_string(line).expect("a line is plain data")
 }
 
-impl EntryLine<'_> {
-    fn verify(self) -> Result<Entry> {
+impl EntryLine {
+    fn verify(self, payload: Json<'_>) -> Result<Entry> {
         let fields = EntryFields {
             case: self.case_id,
             index: self.log_index,
@@ -90,7 +85,7 @@ impl EntryLine<'_> {
             semantic_type: self.semantic_type,
             received_at: self.received_at.parse()?,
             previous: self.prev_log_hash,
-            payload: Canonical::parse(self.payload_snapshot.get())?,
+            payload: payload.to_canonical(),
         };
         fields.verify(self.entry_hash)
     }
@@ -112,26 +107,28 @@ fn entry_line(kind: Type, entry: &Entry) -> String {
 
 impl Line {
     pub fn parse(text: &str) -> Result<Self> {
-        // Nearly every line is an entry, so that is tried first.
-        let entry = read::<EntryLine<'_>>(text);
-        Ok(
-            match entry
-                .as_ref()
-                .map_or_else(|_| read::<Typed>(text).map(|typed| typed.r#type), |entry| Ok(entry.r#type))?
-            {
-                Type::CaseLedgerEntry => Self::Entry(entry?.verify()?),
-                Type::ForkEntry => Self::ForkEntry(entry?.verify()?),
-                Type::CaseSeed => {
-                    let SeedLine { case_id, published, owner, .. } = read(text)?;
-                    Self::Seed(Seed { case: case_id, published: published.parse()?, owner })
-                }
-                Type::Manifest => Self::Manifest(Manifest::parse(text)?),
-                Type::Validation => Self::Validation(read::<UncheckedValidation>(text)?.verify()?),
-                Type::Fork => read(text).and_then(|ForkLine { low, high, .. }| {
-                    Ok(Self::Fork { low: low.verify()?.into(), high: high.verify()?.into() })
-                })?,
-            },
-        )
+        // A payload is users' JSON, so it is read by the parser that admitted it, and by no other.
+        let outline = Outline::parse_envelope(text)?;
+        let members = outline.object().ok_or_else(|| refusal!(BadJson, "a line of an export is a JSON object"))?;
+        let member = |name| members.get(name).ok_or_else(|| refusal!(BadJson, "`{name}` is missing"));
+        let entry = || {
+            let rest = members.clone().without(&["type", PAYLOAD]).to_canonical();
+            read::<EntryLine>(rest.as_str())?.verify(member(PAYLOAD)?)
+        };
+        Ok(match read(member("type")?.text())? {
+            Type::CaseLedgerEntry => Self::Entry(entry()?),
+            Type::ForkEntry => Self::ForkEntry(entry()?),
+            Type::CaseSeed => {
+                let SeedLine { case_id, published, owner, .. } = read(text)?;
+                Self::Seed(Seed { case: case_id, published: published.parse()?, owner })
+            }
+            Type::Manifest => Self::Manifest(Manifest::parse(text)?),
+            Type::Validation => Self::Validation(read::<UncheckedValidation>(text)?.verify()?),
+            Type::Fork => {
+                let ForkLine { low, high, .. } = read(text)?;
+                Self::Fork { low: low.verify()?.into(), high: high.verify()?.into() }
+            }
+        })
     }
 
     pub fn to_json(&self) -> String {

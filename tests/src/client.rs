@@ -148,7 +148,7 @@ impl Client {
     }
 
     pub async fn try_case(&self, case: &str) -> Result<pb::Case, Status> {
-        let request = pb::GetCaseRequest { case_id: case.into(), min_position: None };
+        let request = pb::GetCaseRequest { case_id: case.into(), ..Default::default() };
         Ok(self.ledger().get_case(request).await?.into_inner().case.unwrap())
     }
 

@@ -184,7 +184,9 @@ impl Cluster {
         let enrol = async |number| {
             let [master, signing] = [random(), random()].map(SecretKey::from_seed);
             let actor = format!("https://crowd-{number}.example").parse().unwrap();
-            let manifest = Manifest::issue(actor, &master, 1, &signing, Policy::default()).unwrap();
+            let manifest =
+                Manifest::issue(actor, &master, 1, &signing, Policy { validates: false, allow_unsigned: true })
+                    .unwrap();
             admin
                 .manager()
                 .add_actor(pb::AddActorRequest { manifest_json: manifest.to_json(), takes_reports: false })

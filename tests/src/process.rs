@@ -120,15 +120,22 @@ impl Node {
             Some(command(&self.argv[0]).args(&self.argv[1..]).stdout(Stdio::null()).stderr(log).spawn().unwrap());
     }
 
-    /// Returns once the node listens.
-    pub async fn start(&mut self) {
+    /// Returns once the node listens, or with its log once it has exited.
+    pub async fn try_start(&mut self) -> Result<(), String> {
         let before = self.logged("INFO", "is listening");
         self.spawn();
-        eventually("the node listens", async || {
-            assert!(self.exit_status().is_none(), "the node did not start:\n{}", self.log());
-            self.logged("INFO", "is listening") > before
+        until("the node listens", async || {
+            if self.exit_status().is_some() {
+                self.child = None;
+                return Some(Err(self.log()));
+            }
+            (self.logged("INFO", "is listening") > before).then_some(Ok(()))
         })
-        .await;
+        .await
+    }
+
+    pub async fn start(&mut self) {
+        self.try_start().await.unwrap_or_else(|log| panic!("the node did not start:\n{log}"));
     }
 
     pub async fn started(mut self) -> Self {

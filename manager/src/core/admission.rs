@@ -65,18 +65,20 @@ impl Manager {
         if is_operator && draft.takes_stamp() {
             draft.stamp(case.tail)?;
         }
-        let (semantic, tail, received_at) =
-            (case.state.classify(&draft.act)?, case.tail, permit.time().max(case.received_at));
+        let (tail, received_at) = (case.tail, permit.time().max(case.received_at));
+        let semantic = case.state.classify(&draft.act)?;
         require!(
             !(is_operator && case.state.is_managers_own(&draft.act)),
             NotAllowed,
             "the manager writes {semantic} of its own accord; nobody submits it"
         );
+        case.state.check_intent(&draft.act, &draft.intent)?;
         if let Deed::Invite { invitee, .. } = &draft.act.deed {
             require!(
                 self.seatable(invitee).is_some(),
                 UnknownObject,
-                "{invitee} is not enrolled with this manager, or is revoked"
+                "{invitee} is not enrolled with this manager, or is revoked{}",
+                self.twin_hint(invitee)
             );
         }
         id.check_ids_of(&draft.act)?;

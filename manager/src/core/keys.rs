@@ -34,8 +34,8 @@ pub(super) fn revoked_actors(wallet: &Wallet) -> BTreeSet<ActorId> {
 }
 
 impl Manager {
-    /// A revocation, or a new master, reaches every case at once and in the same batch, since who may read them depends
-    /// on it. Behind a shut gate it waits, and the wallet alone shuts the actor out.
+    /// A revocation, a new master or a new policy reaches every case at once and in the same batch, since who may read
+    /// and sign them depends on it. Behind a shut gate it waits, and the wallet alone shuts the actor out.
     pub(super) fn record_new_masters(&mut self, now: Now) -> Result<()> {
         self.keys.unrecorded.extend(self.base.take_rebound());
         while self.is_gate_open()

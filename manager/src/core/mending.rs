@@ -154,7 +154,7 @@ impl Manager {
         }
         // Its ledger may know of enrolments, rotations and revocations that the wallet has lost.
         for manifest in manifests {
-            if let Err(refusal) = self.enrol(&manifest, None, now) {
+            if let Err(refusal) = self.enrol_as_it_is(&manifest, None, now) {
                 tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
             }
         }

@@ -2,7 +2,7 @@
 
 use caseledger_shared::{
     case::{Act, CaseState, Context, Deed, Opening, Role, Seat},
-    chain::{ActorId, CaseId, Now, Seed},
+    chain::{ActorId, CaseId, Now, Seed, as_people_read},
     refusal,
     refusal::{Result, quote},
     require,
@@ -40,7 +40,7 @@ impl Manager {
             );
             return Ok(first.case);
         }
-        require!(!new.name.trim().is_empty(), BadRequest, "a case needs a `name`");
+        require!(!as_people_read(&new.name).is_empty(), BadRequest, "a case needs a `name`");
         require!(
             !new.owner_roles.contains(&Role::Manager),
             BadRequest,
@@ -48,7 +48,11 @@ impl Manager {
         );
         let takes_reports = self.enrolled.get(&owner).is_some_and(|enrolment| enrolment.takes_reports);
         let unfit = || {
-            refusal!(NotAllowed, "{owner} does not take reports here; its operator enrols it with `--takes-reports`")
+            refusal!(
+                NotAllowed,
+                "{owner} does not take reports here; its operator enrols it with `--takes-reports`{}",
+                self.twin_hint(&owner)
+            )
         };
         if owner != *creator && !takes_reports {
             return Err(unfit());

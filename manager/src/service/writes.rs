@@ -35,7 +35,7 @@ impl Writes for Service {
             owner_roles: request.owner_roles.iter().map(|role| Role::parse(role)).collect::<Result<_>>()?,
         };
         let case = self.node.commit(|manager, now| manager.create_case(&caller.actor, new, now)).await?;
-        Ok(get_case(&self.node, &caller.actor, pb::GetCaseRequest { case_id: case.to_string(), min_position: None })
+        Ok(get_case(&self.node, &caller.actor, pb::GetCaseRequest { case_id: case.to_string(), ..Default::default() })
             .await?)
     }
 

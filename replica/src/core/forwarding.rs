@@ -88,7 +88,7 @@ impl Replica {
         require!(
             !self.base.is_forked(case),
             Forked,
-            "the manager has signed two histories of this case; see `GetStatus`"
+            "the manager has signed two histories of this case; see this replica's status"
         );
         self.base
             .dispute(case)?

@@ -176,6 +176,9 @@ impl Replica {
                 Some(format!("This may be out of date: the link to the manager is down ({why})."))
             }
             (Condition::Following | Condition::Gap, _) => None,
+            (Condition::ManagerRecovering, _) => {
+                Some("This may be out of date: the manager is making sure that it has all of the case.".into())
+            }
             (condition, _) => Some(format!("This replica's copy of the case is in doubt. {condition}.")),
         })
     }

@@ -10,7 +10,7 @@ use caseledger_shared::{
     refusal,
     refusal::{Refusal, Result},
     serve::{
-        MESSAGE_BYTES_MAX, Node, Receipts, Writes,
+        MESSAGE_BYTES_MAX, Node, Receipts, Upstream, Writes,
         dial::Authorized,
         process::random_uuid,
         wire::{optional_position, required},
@@ -41,7 +41,7 @@ async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Resu
         let index = position.index;
         Err(refusal!(
             ManagerAway,
-            "the manager has committed entry {index} of {case}, but this replica has not applied it; see `GetStatus`"
+            "the manager has committed entry {index} of {case}, but this replica has not applied it; see this replica's status"
         ))
     })
 }
@@ -71,6 +71,16 @@ impl Service {
                 None => tokio::task::yield_now().await,
             }
         }
+    }
+}
+
+#[tonic::async_trait]
+impl Upstream for Service {
+    async fn get_case(&self, case: CaseId) -> Result<pb::Case> {
+        let get = async |mut manager: LedgerClient<_>| {
+            manager.get_case(pb::GetCaseRequest { case_id: case.to_string(), ..Default::default() }).await
+        };
+        required(self.pass_on(get).await?.case, "case")
     }
 }
 

@@ -131,7 +131,13 @@ impl CaseState {
             }
             Sender::OwnerOrManager if seat == MANAGER => {}
             Sender::Owner | Sender::OwnerOrManager => {
-                require!(seat == self.owner, NotAllowed, "only the owner, {}, sends {verb}({noun})", self.owner());
+                require!(
+                    seat == self.owner,
+                    NotAllowed,
+                    "only the owner, {}, may {}",
+                    self.owner(),
+                    rule.semantic.owners_right()
+                );
             }
             Sender::Invitee | Sender::Active | Sender::Joined => {}
         }
@@ -149,7 +155,11 @@ impl CaseState {
         if !sender.knows_of_case() {
             return not_found(self.seed.case);
         }
-        refusal!(NotActive, "{} is not active in this case; `ListInvitations` shows what it may answer", sender.actor)
+        refusal!(
+            NotActive,
+            "{} is not active in this case; its list of invitations shows what it may answer",
+            sender.actor
+        )
     }
 
     fn check_proof(&self, seat: SeatNumber, act: &Act) -> Result<()> {
@@ -167,9 +177,9 @@ impl CaseState {
             // The manager's validations vouch for its own acts.
             None => {
                 require!(
-                    seat == MANAGER || !manifest.validates || manifest.allow_unsigned,
+                    seat == MANAGER || !manifest.needs_proofs(),
                     BadProof,
-                    "{actor} validates, so its acts need a proof; send them through its replica or with `caseledger`"
+                    "the acts of {actor} need a proof; send them through its replica or with `caseledger`"
                 );
             }
         }
@@ -212,6 +222,12 @@ impl CaseState {
             declared.is_none_or(|declared| declared.covers(noun)).then_some((noun, thing))
         });
         let (noun, thing) = found.next().ok_or_else(|| {
+            if verb == Verb::Remove
+                && let Ok(actor) = id.parse()
+                && (declared == Some(Noun::CaseParticipant) || self.twin_of(&actor).is_some())
+            {
+                return self.not_seated(&actor);
+            }
             let sought = declared.map_or("Invite, Offer, embargo or participant".into(), |noun| noun.to_string());
             refusal!(UnknownObject, "the case has no {sought} with the id {}; a new object needs its `type`", quote(id))
         })?;

@@ -137,7 +137,7 @@ impl Deed {
                     Some(_) => inline.id()?,
                     None => format!("{}#embargo", activity.kept("id", ID_BYTES_MAX - "#embargo".len())?),
                 },
-                end: Time::from_rfc3339(&inline.required("endTime")?)?,
+                end: Time::from_recorded(&inline.required("endTime")?)?,
                 terms: inline.kept("content", TERMS_BYTES_MAX)?,
             },
             (Verb::Add, Some(Noun::ParticipantStatus)) => {

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use super::{
-    Act,
+    Act, Intent,
     act::{STAMP, as_activity},
     fields::Fields,
 };
@@ -22,6 +22,7 @@ pub const ACTIVITY_BYTES_MAX: usize = 3 << 20;
 pub struct Draft {
     pub case: CaseId,
     pub act: Act,
+    pub intent: Intent,
     pub activity: Canonical,
 }
 
@@ -31,13 +32,6 @@ impl Draft {
         let sent = Outline::parse(text)?;
         check_size(sent.bytes())?;
         let members = as_activity(sent.object())?;
-        if let Some(published) = members.text("published")? {
-            require!(
-                Time::from_rfc3339(&published).is_ok(),
-                BadActivity,
-                "`published` must be a time such as 2027-03-01T12:00:00Z"
-            );
-        }
         let missing = |name| members.get(name).is_none();
         let ascii = |text: &[u8]| json_string(str::from_utf8(text).unwrap_or_default());
         let filling = [
@@ -59,9 +53,9 @@ impl Draft {
             quote(&actor)
         );
         let act = Act::parse(case, &members)?;
-        let activity = members.to_canonical();
+        let (intent, activity) = (Intent::of(&act, &members, now), members.to_canonical());
         check_size(activity.as_str().len())?;
-        Ok(Self { case, act, activity })
+        Ok(Self { case, act, intent, activity })
     }
 
     /// Whether a node may still add its stamp: the caller gave none, and no proof would break.

@@ -22,6 +22,16 @@ impl CaseState {
         self.versions.iter().filter(|version| version.state == VersionState::Proposed)
     }
 
+    /// The versions that take no answers any more.
+    pub fn past_embargoes(&self) -> impl Iterator<Item = &Version> {
+        self.versions.iter().filter(|version| !version.takes_answers())
+    }
+
+    /// The version that a consent to this one also covers, since it ends no later.
+    pub(super) fn heir_of(&self, version: VersionNumber) -> Option<VersionNumber> {
+        self.versions.iter().position(|later| later.inherits == Some(version))
+    }
+
     /// NONE, PROPOSED, ACTIVE, REVISE or EXITED.
     pub fn embargo_state(&self) -> &'static str {
         match (self.in_force.is_some(), self.proposals().next().is_some()) {
@@ -58,10 +68,10 @@ impl CaseState {
         require!(
             self.public == PublicState::Unknown,
             WrongState,
-            "pxaState is {}: it is too late for an embargo",
-            self.public
+            "the case's status is {}: it is too late for an embargo",
+            self.public.word()
         );
-        require!(end > now, WrongState, "the embargo's `endTime`, {end}, has passed");
+        require!(end > now, WrongState, "the embargo's end, {end}, has passed");
         require!(
             self.proposals().count() < OPEN_PROPOSALS_MAX && self.versions.len() < VERSIONS_MAX,
             CaseLimit,
@@ -87,8 +97,8 @@ impl CaseState {
         require!(
             version.takes_answers(),
             WrongState,
-            "this embargo version is {} and takes no more answers; `ListInvitations` shows those that do",
-            version.state
+            "this embargo version is {} and takes no more answers; the list of invitations shows those that do",
+            version.state.word()
         );
         let mut consent = if verb == Verb::Accept { Consent::Agreed } else { Consent::Declined };
         if verb == Verb::Reject && self.in_force == Some(number) {
@@ -106,7 +116,7 @@ impl CaseState {
         require!(
             sender != self.owner && sender != MANAGER,
             NotAllowed,
-            "the embargo in force binds the owner and the manager; the owner can revise it, or end it with Remove"
+            "the embargo in force binds the owner and the manager; the owner can revise it, or end it"
         );
         Ok(())
     }
@@ -114,7 +124,7 @@ impl CaseState {
     pub(super) fn activate(&mut self, number: VersionNumber, now: Time) -> Result<()> {
         let end = self.versions[number].end;
         self.versions[number].state.check_step(VersionState::Active)?;
-        require!(end > now, WrongState, "this proposal's `endTime`, {end}, has passed");
+        require!(end > now, WrongState, "this proposal's end, {end}, has passed");
         if let Some(before) = self.in_force {
             self.versions[before].state = VersionState::Superseded;
             if end <= self.versions[before].end {
@@ -144,7 +154,8 @@ impl CaseState {
         require!(
             state == VersionState::Active,
             WrongState,
-            "this embargo version is {state}; only the ACTIVE one can be left"
+            "this embargo version is {}; only the one in force can be left",
+            state.word()
         );
         self.check_may_dissent(sender)?;
         self.participants[sender].consents.insert(number, Consent::Withdrawn);

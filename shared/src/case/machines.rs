@@ -8,9 +8,13 @@ use strum::{Display, EnumString, VariantArray};
 use crate::{refusal::Result, require};
 
 pub trait Machine: Copy + Eq + Display + 'static {
+    /// What people call it.
     const NAME: &'static str;
     /// Each state that can be left, with the states that come straight after it.
     const MOVES: &'static [(Self, &'static [Self])];
+
+    /// The state in people's words. An act spells it as `Display` does.
+    fn word(self) -> &'static str;
 
     fn next(self) -> &'static [Self] {
         Self::MOVES.iter().find(|(from, _)| *from == self).map_or(&[], |(_, to)| to)
@@ -39,19 +43,21 @@ pub trait Machine: Copy + Eq + Display + 'static {
 }
 
 fn check_among<M: Machine>(from: M, to: M, open: &[M]) -> Result<()> {
-    let names = || open.iter().filter(|state| **state != from).map(M::to_string).collect::<Vec<_>>().join(", ");
+    let names = || open.iter().filter(|state| **state != from).map(|state| state.word()).collect::<Vec<_>>().join("; ");
     require!(
         open.contains(&to),
         WrongState,
-        "{} is {from} and cannot move to {to}; open moves: {}",
+        "{} is {} and cannot become {}; open moves: {}",
         M::NAME,
+        from.word(),
+        to.word(),
         Some(names()).filter(|names| !names.is_empty()).as_deref().unwrap_or("none")
     );
     Ok(())
 }
 
 macro_rules! machine {
-    ($(#[$doc:meta])* $machine:ident, $name:literal, [$($state:ident = $spelled:literal),+], $($from:ident => [$($to:ident),+]),+) => {
+    ($(#[$doc:meta])* $machine:ident, $name:literal, [$($state:ident = $spelled:literal $word:literal),+], $($from:ident => [$($to:ident),+]),+) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray, Serialize, Deserialize)]
         pub enum $machine {
@@ -61,14 +67,21 @@ macro_rules! machine {
         impl Machine for $machine {
             const NAME: &'static str = $name;
             const MOVES: &'static [(Self, &'static [Self])] = &[$((Self::$from, &[$(Self::$to),+])),+];
+
+            fn word(self) -> &'static str {
+                match self {
+                    $(Self::$state => $word),+
+                }
+            }
         }
     };
 }
 
 machine! {
     /// What a participant makes of the report. CLOSED is leaving.
-    ReportState, "rmState",
-    [Received = "RECEIVED", Valid = "VALID", Invalid = "INVALID", Accepted = "ACCEPTED", Deferred = "DEFERRED", Closed = "CLOSED"],
+    ReportState, "the report",
+    [Received = "RECEIVED" "received", Valid = "VALID" "valid", Invalid = "INVALID" "invalid", Accepted = "ACCEPTED" "accepted",
+        Deferred = "DEFERRED" "deferred", Closed = "CLOSED" "closed"],
     Received => [Valid, Invalid, Closed],
     Invalid => [Valid, Closed],
     Valid => [Accepted, Deferred],
@@ -78,23 +91,25 @@ machine! {
 
 machine! {
     /// How far a vendor's fix has come.
-    FixState, "vfState",
-    [Unaware = "vf", Aware = "Vf", Ready = "VF"],
+    FixState, "the fix's status",
+    [Unaware = "vf" "unaware", Aware = "Vf" "aware", Ready = "VF" "ready"],
     Unaware => [Aware],
     Aware => [Ready]
 }
 
 machine! {
     /// Whether a deployer has deployed the fix.
-    DeploymentState, "dState",
-    [Pending = "d", Deployed = "D"],
+    DeploymentState, "the fix",
+    [Pending = "d" "not deployed", Deployed = "D" "deployed"],
     Pending => [Deployed]
 }
 
 machine! {
     /// Whether the vulnerability is public, an exploit is public, and attacks are seen: each one way, in any order.
-    PublicState, "pxaState",
-    [Unknown = "pxa", P = "Pxa", X = "pXa", A = "pxA", Px = "PXa", Pa = "PxA", Xa = "pXA", Pxa = "PXA"],
+    PublicState, "the case's status",
+    [Unknown = "pxa" "not public", P = "Pxa" "public", X = "pXa" "exploit public", A = "pxA" "attacks seen",
+        Px = "PXa" "public, exploit public", Pa = "PxA" "public, attacks seen", Xa = "pXA" "exploit public, attacks seen",
+        Pxa = "PXA" "public, exploit public, attacks seen"],
     Unknown => [P, X, A],
     P => [Px, Pa],
     X => [Px, Xa],
@@ -107,7 +122,8 @@ machine! {
 machine! {
     /// The life of one version of the embargo.
     VersionState, "the embargo version",
-    [Proposed = "PROPOSED", Active = "ACTIVE", Rejected = "REJECTED", Cancelled = "CANCELLED", Superseded = "SUPERSEDED", Terminated = "TERMINATED"],
+    [Proposed = "PROPOSED" "proposed", Active = "ACTIVE" "in force", Rejected = "REJECTED" "dropped",
+        Cancelled = "CANCELLED" "cancelled", Superseded = "SUPERSEDED" "superseded", Terminated = "TERMINATED" "ended"],
     Proposed => [Active, Rejected, Cancelled],
     Active => [Superseded, Terminated]
 }

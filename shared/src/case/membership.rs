@@ -9,7 +9,7 @@ use super::{
 use crate::{
     chain::{ActorId, Position, Seed},
     refusal,
-    refusal::Result,
+    refusal::{Refusal, Result},
     require,
     trust::Manifest,
 };
@@ -79,7 +79,18 @@ impl CaseState {
     }
 
     fn seat_of(&self, actor: &ActorId) -> Result<SeatNumber> {
-        self.seats.get(actor).copied().ok_or_else(|| refusal!(UnknownObject, "{actor} is not in this case"))
+        self.seats.get(actor).copied().ok_or_else(|| self.not_seated(actor))
+    }
+
+    pub(super) fn not_seated(&self, actor: &ActorId) -> Refusal {
+        let hint = self.twin_of(actor).map(|twin| format!("; did you mean {twin}?")).unwrap_or_default();
+        refusal!(UnknownObject, "{actor} is not in this case{hint}")
+    }
+
+    /// The participant whose URI is another spelling of `actor`.
+    pub(super) fn twin_of(&self, actor: &ActorId) -> Option<&ActorId> {
+        let address = actor.address();
+        self.participants.iter().map(|each| &each.actor).find(|seated| *seated != actor && seated.address() == address)
     }
 
     pub(super) fn invite(&mut self, id: &str, invitee: &ActorId, roles: &[Role], message: &str) -> Result<Thing> {
@@ -143,7 +154,7 @@ impl CaseState {
         let invite = participant.invite.take_if(|invite| invite.id == id && invite.is_seated).ok_or_else(|| {
             refusal!(
                 WrongState,
-                "this Invite is not open to {}; `ListInvitations` shows those that are",
+                "this invitation is not open to {}; its list of invitations shows those that are",
                 participant.actor
             )
         })?;
@@ -158,8 +169,8 @@ impl CaseState {
         }
         let mut agreed = invite.shown;
         while let Some(version) = agreed {
-            participant.consents.insert(version, Consent::Agreed);
-            agreed = self.versions.iter().position(|later| later.inherits == Some(version));
+            self.participants[sender].consents.insert(version, Consent::Agreed);
+            agreed = self.heir_of(version);
         }
         Ok(())
     }
@@ -246,7 +257,12 @@ impl CaseState {
 
     pub(super) fn answer_offer(&mut self, sender: SeatNumber, id: &str, verb: Verb) -> Result<()> {
         let offer = self.offer.take_if(|(open, target)| open == id && *target == sender);
-        require!(offer.is_some(), WrongState, "this Offer is not open to {}", self.participants[sender].actor);
+        require!(
+            offer.is_some(),
+            WrongState,
+            "this offer of the case is not open to {}",
+            self.participants[sender].actor
+        );
         if verb == Verb::Accept {
             self.participants[self.owner].roles.retain(|role| *role != Role::Owner);
             self.participants[sender].roles.insert(0, Role::Owner);

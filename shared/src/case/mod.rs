@@ -6,27 +6,30 @@
 
 mod act;
 mod apply;
+mod content;
 mod deed;
 mod draft;
 mod duty;
 mod embargo;
 mod fields;
+mod intent;
 pub mod machines;
 mod membership;
 mod quorum;
 mod state;
 mod status;
-mod summary;
 mod visibility;
 mod vocabulary;
 
 pub use act::{Act, Received};
 pub use apply::Context;
+pub use content::Content;
 pub use deed::{Deed, Seat};
 pub use draft::{ACTIVITY_BYTES_MAX, Draft};
 pub use duty::{Duty, Opening};
+pub use fields::link;
+pub use intent::Intent;
 pub use quorum::{Term, quorum};
 pub use state::{CaseState, Consent, Membership, PARTICIPANTS_MAX, Participant, Report, Role, Version};
-pub use summary::Summary;
-pub use visibility::{Access, Invitation, InvitationKind, not_found};
+pub use visibility::{Access, Invitation, InvitationKind, PresentEmbargo, not_found};
 pub use vocabulary::Semantic;

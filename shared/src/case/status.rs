@@ -22,22 +22,22 @@ impl CaseState {
         participant.deployment.check_move(deployment)?;
         let is_vendor = participant.roles.contains(&Role::Vendor);
         if fix != participant.fix {
-            require!(is_vendor, NotAllowed, "vfState is for vendors, and {actor} has no such role");
+            require!(is_vendor, NotAllowed, "only a vendor has a fix to report on, and {actor} has no such role");
             let is_triaged = |state| matches!(state, ReportState::Accepted | ReportState::Deferred);
             require!(
                 fix != FixState::Ready || is_triaged(report) || is_triaged(participant.report),
                 WrongState,
-                "vfState is {} and cannot move to VF while rmState is {report}; first move rmState to ACCEPTED or DEFERRED",
-                participant.fix
+                "the fix cannot be ready while the report is {}; first mark the report accepted or deferred",
+                report.word()
             );
         }
         if deployment != participant.deployment {
             let is_deployer = participant.roles.contains(&Role::Deployer);
-            require!(is_deployer, NotAllowed, "dState is for deployers, and {actor} has no such role");
+            require!(is_deployer, NotAllowed, "only a deployer deploys the fix, and {actor} has no such role");
             require!(
                 !is_vendor || fix == FixState::Ready,
                 WrongState,
-                "dState is d and cannot move to D while vfState is {fix}; first move vfState to VF"
+                "a vendor cannot have deployed a fix that is not ready; first mark the fix ready"
             );
         }
         self.set_report(sender, report)?;

@@ -8,7 +8,7 @@ use super::{
     state::{FullCase, MANAGER},
 };
 use crate::{
-    chain::{ActorId, CaseId, Position},
+    chain::{ActorId, CaseId, Position, Time},
     refusal,
     refusal::Refusal,
 };
@@ -26,7 +26,7 @@ pub enum Access {
 
 /// The one answer both for a case that does not exist and for one that the caller may not know of.
 pub fn not_found(case: CaseId) -> Refusal {
-    refusal!(CaseNotFound, "there is no case {case} here for this actor; `ListCases` shows those that there are")
+    refusal!(CaseNotFound, "there is no case {case} here for this actor; its list of cases shows those that there are")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct Invitation<'a> {
     pub roles: &'a [Role],
     pub message: &'a str,
     pub embargo: Option<&'a Version>,
+    /// Joining does not agree to that embargo, which came after the Invite and ends later than the one that it showed.
+    pub needs_own_consent: bool,
     pub floor: Option<Position>,
 }
 
@@ -82,14 +84,24 @@ impl CaseState {
     pub fn invitations(&self, actor: &ActorId) -> Vec<Invitation<'_>> {
         let open_to = |participant: &&Participant| !self.closed && !participant.is_revoked();
         let Some(participant) = self.participant(actor).filter(open_to) else { return Vec::new() };
-        let plain =
-            |kind, id, inviter| Invitation { kind, id, inviter, roles: &[], message: "", embargo: None, floor: None };
+        let plain = |kind, id, inviter| Invitation {
+            kind,
+            id,
+            inviter,
+            roles: &[],
+            message: "",
+            embargo: None,
+            needs_own_consent: false,
+            floor: None,
+        };
         let mut invitations = Vec::new();
         if let Some(invite) = &participant.invite {
+            let mut agreed = std::iter::successors(invite.shown, |version| self.heir_of(*version));
             invitations.push(Invitation {
+                needs_own_consent: self.in_force.is_some_and(|in_force| agreed.all(|version| version != in_force)),
                 roles: &invite.roles,
                 message: &invite.message,
-                embargo: invite.shown.map(|version| &self.versions[version]),
+                embargo: self.embargo(),
                 ..plain(InvitationKind::Case, &invite.id, &self.participants[invite.inviter].actor)
             });
         }
@@ -123,8 +135,8 @@ impl CaseState {
         invitations
     }
 
-    /// The last version that bound `actor`, if it is no longer active and that embargo has ended.
-    pub fn ended_embargo(&self, actor: &ActorId) -> Option<&Version> {
+    /// The last version that bound `actor`, if it is no longer active, with whether that embargo has ended.
+    fn last_binding(&self, actor: &ActorId) -> Option<(&Version, bool)> {
         let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
         let was_in_force = |version: &Version| {
             matches!(version.state, VersionState::Active | VersionState::Superseded | VersionState::Terminated)
@@ -133,11 +145,34 @@ impl CaseState {
             participant.consents.iter().filter(|(_, consent)| matches!(consent, Consent::Agreed | Consent::Withdrawn));
         let last = signed.map(|(number, _)| *number).rfind(|number| was_in_force(&self.versions[*number]))?;
         // A superseded version lives on in its successors, so it has ended only when one of them has.
-        let has_ended = self.versions[last].state == VersionState::Terminated
-            || self.in_force.is_none()
+        let has_ended = self.in_force.is_none()
             || self.versions[last..].iter().any(|later| later.state == VersionState::Terminated);
-        has_ended.then_some(&self.versions[last])
+        Some((&self.versions[last], has_ended))
     }
+
+    /// The last version that bound `actor`, if it is no longer active and that embargo has ended.
+    pub fn ended_embargo(&self, actor: &ActorId) -> Option<&Version> {
+        self.last_binding(actor).filter(|(_, has_ended)| *has_ended).map(|(version, _)| version)
+    }
+
+    /// What an inactive participant is told of the embargo, although that lies past its cut-off.
+    pub fn present_embargo(&self, actor: &ActorId) -> Option<PresentEmbargo> {
+        let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
+        let end = self.embargo().map(|embargo| PresentEmbargo::Until(embargo.end));
+        match self.last_binding(actor) {
+            // It need only agree to be bound.
+            _ if participant.membership == Membership::Joined && end.is_some() => end,
+            Some((_, false)) => end,
+            Some((_, true)) => Some(PresentEmbargo::Ended),
+            None => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PresentEmbargo {
+    Until(Time),
+    Ended,
 }
 
 impl Participant {

@@ -2,6 +2,7 @@
 
 use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
+use super::fields::resembles;
 use crate::{
     refusal,
     refusal::{Refusal, Result, quote},
@@ -82,6 +83,20 @@ impl Semantic {
     pub fn changes_state(self) -> bool {
         !matches!(self, Self::AddNoteToCase | Self::AddObjectToCase)
     }
+
+    /// Completes "only the owner may".
+    pub(super) fn owners_right(self) -> &'static str {
+        match self {
+            Self::InviteActorToCase => "invite an actor",
+            Self::ActivateEmbargoOnCase => "put an embargo in force",
+            Self::RejectEmbargoProposalOnCase => "drop a proposal",
+            Self::RemoveEmbargoEventFromCase => "end the embargo",
+            Self::AddCaseStatusToCase => "say what is public",
+            Self::RemoveCaseParticipantFromCase => "remove a participant",
+            Self::OfferCaseOwnershipTransfer => "hand the case over",
+            _ => "do this",
+        }
+    }
 }
 
 /// Who may send an act.
@@ -153,6 +168,12 @@ impl Rule {
 const ACTOR_TYPES: [&str; 5] = ["Organization", "Person", "Service", "Group", "Application"];
 
 impl Noun {
+    /// The known type that `name` is but for its spacing, or for a prefix such as `as:`.
+    pub(super) fn resembled_by(name: &str) -> Option<&'static str> {
+        let name = name.rsplit([':', '#']).next().unwrap_or(name);
+        Self::VARIANTS.iter().copied().find(|known| !known.contains(' ') && resembles(name, known))
+    }
+
     /// What an inline object of this `type` is, when it is the object of `verb`.
     pub fn of_type(verb: Verb, name: &str) -> Result<Self> {
         if verb == Verb::Invite && ACTOR_TYPES.contains(&name) {

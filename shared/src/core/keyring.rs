@@ -5,7 +5,7 @@ use crate::{
     chain::ActorId,
     refusal::Result,
     require,
-    trust::{Identity, Manifest, PublicKey},
+    trust::{Identity, Manifest, Policy, PublicKey},
 };
 
 /// Every manifest that was ever retained, since a validation is proved by the manifest of its day.
@@ -60,7 +60,9 @@ impl Base {
     }
 
     fn list_for_now(&mut self, manifest: &Manifest) -> Result<()> {
+        let before = self.wallet.of_master(&manifest.master_key).map(Manifest::policy);
         let is_newer = self.wallet.list(manifest)?;
+        self.note_policy(manifest, before.filter(|_| is_newer));
         self.save(manifest, is_newer)
     }
 
@@ -91,8 +93,17 @@ impl Base {
 
     /// Takes a manifest from a peer.
     pub fn admit(&mut self, manifest: &Manifest) -> Result<()> {
+        let before = self.wallet.of_master(&manifest.master_key).map(Manifest::policy);
         let is_newer = self.wallet.admit(manifest)?;
+        self.note_policy(manifest, before.filter(|_| is_newer));
         self.save(manifest, is_newer)
+    }
+
+    /// A rotation that changes who must sign has to reach every case, and not only those that the actor acts in.
+    fn note_policy(&mut self, manifest: &Manifest, before: Option<Policy>) {
+        if before.is_some_and(|before| before != manifest.policy()) {
+            self.rebound.push(manifest.actor.clone());
+        }
     }
 
     fn save(&mut self, manifest: &Manifest, is_newer: bool) -> Result<()> {
@@ -112,7 +123,7 @@ impl Base {
         Ok(())
     }
 
-    /// The actors whose master has been revoked or has first been seen since the last call.
+    /// The actors whose master has been revoked, has first been seen, or has changed its policy since the last call.
     pub fn take_rebound(&mut self) -> Vec<ActorId> {
         std::mem::take(&mut self.rebound)
     }

@@ -1,6 +1,6 @@
 //! Each master's latest validation of each case, and the position that a quorum has reached.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{Base, LinkId, Service};
 use crate::{
@@ -144,6 +144,21 @@ impl Base {
         let visible = |position: Position| position.min(horizon);
         let by_manager = self.managers_vote(case)?.map(|vote| visible(vote.ledger_position));
         Ok(Signed { by_manager, by_quorum: self.validated(case)?.map(visible) })
+    }
+
+    /// The validators of the case's last entry that have not signed it. None if the manager is the only one.
+    pub fn awaited_validators(&mut self, id: CaseId) -> Result<Vec<ActorId>> {
+        let signed: HashMap<_, _> = self.votes(id)?.into_iter().map(|vote| (vote.master_key, vote.index())).collect();
+        let Some(case) = self.store.case(id)? else { return Ok(Vec::new()) };
+        let validators: HashSet<_> = case.state.validators_at(case.tail.index).map(|term| term.master).collect();
+        let is_awaited = |master: &PublicKey| {
+            validators.len() > 1 && validators.contains(master) && signed.get(master) < Some(&case.tail.index)
+        };
+        let manifests = case.state.participants.iter().filter_map(|seat| seat.manifest.as_ref());
+        Ok(manifests
+            .filter(|manifest| is_awaited(&manifest.master_key))
+            .map(|manifest| manifest.actor.clone())
+            .collect())
     }
 
     /// The validations that `actor` may see, each with its manifest if that is at hand. The manager signs a cut-off

@@ -3,28 +3,63 @@
 use caseledger_proto as pb;
 
 use crate::{
-    case::{Access, CaseState, Invitation, InvitationKind, Participant, Role, Version},
+    case::{Access, CaseState, Invitation, InvitationKind, Membership, Participant, PresentEmbargo, Role, Version},
     chain::{ActorId, CaseId, Position},
-    core::Base,
+    core::{Core, Service},
     refusal::Result,
 };
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    /// One of many in a list.
+    Listed,
+    Whole,
+}
+
 /// For a caller that is no longer active, the case as it was at its cut-off.
-pub fn case_view(base: &mut Base, id: CaseId, actor: &ActorId) -> Result<pb::Case> {
+pub fn case_view<C: Core>(core: &mut C, id: CaseId, actor: &ActorId, detail: Detail) -> Result<pb::Case> {
+    let base = core.base();
     let (case, horizon) = base.store.visible(id, actor)?;
-    let shown = match case.state.milestones.last().is_none_or(|last| *last <= horizon.index) {
-        true => view(&case.state, horizon),
-        false => view(&*base.store.state_at(id, horizon.index)?, horizon),
+    // A replica's own state stops at the cut-off too.
+    let present = case.state.present_embargo(actor).filter(|_| C::SERVICE == Service::Manager);
+    let show = |state: &CaseState| (view(state, horizon, detail), frozen_warning(state, actor, horizon));
+    let (mut shown, frozen) = match case.state.milestones.last().is_none_or(|last| *last <= horizon.index) {
+        true => show(&case.state),
+        false => show(&*base.store.state_at(id, horizon.index)?),
     };
     let signed = base.signed(id, horizon)?;
+    if detail == Detail::Whole && frozen.is_none() && signed.by_quorum != Some(horizon) {
+        shown.awaited_validators = base.awaited_validators(id)?.iter().map(ActorId::to_string).collect();
+    }
     Ok(pb::Case {
         validated_position: signed.by_quorum.map(Into::into),
         manager_signed_position: signed.by_manager.map(Into::into),
+        warnings: frozen.into_iter().chain(core.warning(id)?).collect(),
+        present_embargo: present.map(|present| match present {
+            PresentEmbargo::Until(end) => pb::PresentEmbargo { has_ended: false, end_time: end.to_string() },
+            PresentEmbargo::Ended => pb::PresentEmbargo { has_ended: true, end_time: String::new() },
+        }),
         ..shown
     })
 }
 
-fn view(state: &CaseState, position: Position) -> pb::Case {
+/// Why the actor sees no more than this state, if it is cut off in it.
+fn frozen_warning(state: &CaseState, actor: &ActorId, cut_off: Position) -> Option<String> {
+    let own = state.participant(actor).filter(|own| !own.is_active())?;
+    let why = match own.membership {
+        _ if own.is_revoked() => "Your master key was revoked.",
+        Membership::Joined => "You have not agreed to the embargo.",
+        Membership::Left => "You have left it.",
+        _ => "You were removed.",
+    };
+    Some(format!(
+        "You are not active in this case, so you see no entry after {}, and the case as it was then. {why}",
+        cut_off.index
+    ))
+}
+
+fn view(state: &CaseState, position: Position, detail: Detail) -> pb::Case {
+    let past = state.past_embargoes().filter(|_| detail == Detail::Whole);
     let reports = state.reports.iter().map(|report| pb::Report {
         id: report.id.clone(),
         name: report.name.clone(),
@@ -35,8 +70,6 @@ fn view(state: &CaseState, position: Position) -> pb::Case {
         seed: Some((&state.seed).into()),
         name: state.name.clone(),
         ledger_position: Some(position.into()),
-        validated_position: None,
-        manager_signed_position: None,
         participants: state.participants.iter().map(|each| participant(state, each)).collect(),
         owner: state.owner().to_string(),
         closed: state.closed,
@@ -48,13 +81,17 @@ fn view(state: &CaseState, position: Position) -> pb::Case {
         ownership_offer: state
             .offer()
             .map(|(id, target)| pb::OwnershipOffer { id: id.into(), target: target.to_string() }),
+        past_embargoes: past.map(|version| pb::Embargo { terms: String::new(), ..embargo(version) }).collect(),
+        ..Default::default()
     }
 }
 
 fn participant(state: &CaseState, participant: &Participant) -> pb::Participant {
     let has = |role| participant.roles.contains(&role);
     let is_only_manager = participant.roles == [Role::Manager];
-    let shown_if = |applies: bool, state: &dyn ToString| if applies { state.to_string() } else { String::new() };
+    let has_joined = participant.access != Access::Nothing || participant.membership == Membership::Joined;
+    let shown_if =
+        |applies: bool, state: &dyn ToString| if applies && has_joined { state.to_string() } else { String::new() };
     let consents = state.consents(participant).filter(|_| !is_only_manager);
     pb::Participant {
         actor: participant.actor.to_string(),
@@ -75,6 +112,7 @@ fn participant(state: &CaseState, participant: &Participant) -> pb::Participant 
         validates: participant.validates,
         revoked: participant.is_revoked(),
         vouched_for_by_operator: participant.vouched_for,
+        needs_proofs: participant.manifest.as_ref().is_some_and(|manifest| manifest.needs_proofs()),
     }
 }
 
@@ -110,5 +148,6 @@ pub fn invitation_view(case: CaseId, invitation: Invitation<'_>) -> pb::Invitati
             _ => shown,
         }),
         floor: invitation.floor.map(Into::into),
+        needs_own_consent: invitation.needs_own_consent,
     }
 }

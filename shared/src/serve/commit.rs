@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     chain::CaseId,
-    core::{Core, Origin},
+    core::{Core, Handover, Origin},
     store::{Batch, Checkpoint, Mark, Seal, Store},
 };
 
@@ -130,7 +130,9 @@ impl<C: Core> Committer<C> {
             self.keeper.hold_still(|| {
                 let mut core = self.node.core.lock();
                 let store = core.base().store.reopen(durable).context("cannot open the log again")?;
-                *core = (self.open_core)(store, Origin { handover: Some(core.handover()), ..origin.clone() })?;
+                // The log is the only copy, so nothing vouches for it but what it has recorded.
+                let handover = Handover { was_serving: false, ..core.handover() };
+                *core = (self.open_core)(store, Origin { handover: Some(handover), ..origin.clone() })?;
                 self.begin_anew(core.base().store.last_seal(), writing);
                 anyhow::Ok(())
             })

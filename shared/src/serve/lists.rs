@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::{
     Node, Stream,
-    case_view::{case_view, invitation_view},
+    case_view::{Detail, case_view, invitation_view},
 };
 use crate::{
     chain::{ActorId, CaseId, Position},
@@ -37,7 +37,7 @@ async fn page<C: Core, T: Message>(
     node: &Node<C>,
     actor: &ActorId,
     (size, token): (u32, String),
-    show: impl Fn(&mut Base, CaseId) -> Result<Option<T>>,
+    show: impl Fn(&mut C, CaseId) -> Result<Option<T>>,
 ) -> Result<(Vec<T>, String)> {
     let is_token = token.is_empty() || token.len() == 48 && token.bytes().all(|byte| byte.is_ascii_hexdigit());
     require!(is_token, BadRequest, "`page_token` must be the `next_page_token` of the page before");
@@ -48,7 +48,7 @@ async fn page<C: Core, T: Message>(
             let cases = core.base().store.cases_of(actor, &after, STRIDE)?;
             let is_last = cases.len() < STRIDE;
             for (token, case) in cases {
-                if let Some(item) = show(core.base(), case)? {
+                if let Some(item) = show(core, case)? {
                     if items.len() == size || bytes >= PAGE_BYTES {
                         return Ok(Some(std::mem::take(&mut last_shown)));
                     }
@@ -73,14 +73,14 @@ pub(super) async fn list_cases<C: Core>(
     request: pb::ListCasesRequest,
 ) -> Result<pb::ListCasesResponse> {
     let filter = request.filter();
-    let show = |base: &mut Base, case| {
-        if horizon(base, case, actor)?.is_none() {
+    let show = |core: &mut C, case| {
+        if horizon(core.base(), case, actor)?.is_none() {
             return Ok(None);
         }
         let is_wanted = |case: &pb::Case| {
             filter == pb::CaseFilter::Unspecified || case.closed == (filter == pb::CaseFilter::Closed)
         };
-        Ok(Some(case_view(base, case, actor)?).filter(is_wanted))
+        Ok(Some(case_view(core, case, actor, Detail::Listed)?).filter(is_wanted))
     };
     if !request.query.trim().is_empty() {
         let found = node.run(|core, _| {
@@ -88,7 +88,7 @@ pub(super) async fn list_cases<C: Core>(
             for case in core.base().store.find_cases_of(actor, &request.query, PAGE_SIZE_DEFAULT)? {
                 // Two are enough to show that the query is ambiguous.
                 if (bytes < PAGE_BYTES || cases.len() < 2)
-                    && let Some(case) = show(core.base(), case)?
+                    && let Some(case) = show(core, case)?
                 {
                     bytes += case.encoded_len();
                     cases.push(case);
@@ -108,8 +108,8 @@ pub async fn list_invitations<C: Core>(
     actor: &ActorId,
     request: pb::ListInvitationsRequest,
 ) -> Result<pb::ListInvitationsResponse> {
-    let show = |base: &mut Base, id: CaseId| {
-        let Some(case) = base.store.case(id)?.filter(|case| case.is_shown_to(actor)) else { return Ok(None) };
+    let show = |core: &mut C, id: CaseId| {
+        let Some(case) = core.base().store.case(id)?.filter(|case| case.is_shown_to(actor)) else { return Ok(None) };
         let ended = case.state.ended_embargo(actor);
         let shown = pb::ListInvitationsResponse {
             invitations: case.state.invitations(actor).into_iter().map(|each| invitation_view(id, each)).collect(),

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::{Poll, Waker},
@@ -17,6 +17,7 @@ use super::{
     metrics::Meters,
     page::Sessions,
     process::{Stop, now},
+    replay::Upstream,
     turns::Wishes,
     watch::Watchers,
 };
@@ -87,6 +88,8 @@ pub struct Node<C> {
     pub(super) meters: Meters,
     pub(super) sessions: Sessions,
     pub(super) stop: Stop,
+    /// Only at a replica.
+    pub upstream: OnceLock<Weak<dyn Upstream>>,
     links: AtomicU64,
 }
 
@@ -120,6 +123,7 @@ impl<C: Core> Node<C> {
             meters,
             sessions,
             stop,
+            upstream: OnceLock::new(),
             links,
         }
     }
@@ -202,9 +206,11 @@ impl<C: Core> Node<C> {
 
     pub async fn settle(&self, ticket: Ticket) -> Result<()> {
         let mut progress = self.progress.subscribe();
-        let reached =
-            progress.wait_for(|progress| progress.opening > ticket.opening || progress.durable() >= ticket.end).await;
-        match reached.map(|progress| progress.opening == ticket.opening) {
+        let is_durable = |progress: &Progress| progress.opening == ticket.opening && progress.durable() >= ticket.end;
+        // While the disk is away nothing becomes durable, not even what a core appends as it is opened again.
+        let is_lost = |progress: &Progress| progress.opening > ticket.opening || self.writing() == Writing::Refused;
+        let reached = progress.wait_for(|progress| is_durable(progress) || is_lost(progress)).await;
+        match reached.map(|progress| is_durable(&progress)) {
             Ok(true) => Ok(()),
             _ => Err(self.store_failure()),
         }

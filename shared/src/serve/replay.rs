@@ -1,13 +1,18 @@
 //! Reading one case: `GetCase` and `Replay`.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use caseledger_proto as pb;
+use tokio::time::timeout;
 
 use super::{
     Node, Stream,
-    case_view::case_view,
-    wire::{entry_to_wire, index_and_hash},
+    case_view::{Detail, case_view},
+    wire::{entry_to_wire, index_and_hash, required},
+    words::is_cut_off,
 };
 use crate::{
     chain::{ActorId, CaseId, Hash, Position},
@@ -20,6 +25,17 @@ use crate::{
 
 /// How much one message of entries holds, or one entry if that is more. As `Struct`s they still fit in 4 MiB.
 pub const PAGE_BYTES: usize = 256 << 10;
+
+const CATCH_UP_WAIT: Duration = Duration::from_secs(10);
+/// A read at a replica goes on without the manager after this long.
+const MANAGER_WAIT: Duration = Duration::from_secs(2);
+
+/// A replica's way to ask its manager.
+#[tonic::async_trait]
+pub trait Upstream: Send + Sync {
+    /// The case as the manager shows it to the replica's actor.
+    async fn get_case(&self, case: CaseId) -> Result<pb::Case>;
+}
 
 /// Checks that the chain that `actor` may see holds the position.
 fn check_held(store: &mut Store, case: CaseId, actor: &ActorId, (index, hash): (i32, Option<Hash>)) -> Result<()> {
@@ -53,7 +69,23 @@ pub async fn get_case<C: Core>(node: &Node<C>, actor: &ActorId, request: pb::Get
     if let Some(position) = &request.min_position {
         reach(node, case, actor, index_and_hash(position)?).await?;
     }
-    node.run(|core, _| case_view(core.base(), case, actor)).await
+    let manager = node.upstream.get().and_then(Weak::upgrade);
+    if let Some(manager) = manager.as_ref().filter(|_| request.current) {
+        let catch_up = async {
+            let tail = required(manager.get_case(case).await?.ledger_position, "ledger_position")?;
+            reach(node, case, actor, index_and_hash(&tail)?).await
+        };
+        let too_slow = || refusal!(ManagerAway, "this replica has not caught up with the manager; see its status");
+        timeout(CATCH_UP_WAIT, catch_up).await.map_err(|_| too_slow())??;
+    }
+    let mut shown = node.run(|core, _| case_view(core, case, actor, Detail::Whole)).await?;
+    if let Some(manager) = manager.filter(|_| is_cut_off(&shown, actor)) {
+        match timeout(MANAGER_WAIT, manager.get_case(case)).await {
+            Ok(Ok(managers)) => shown.present_embargo = managers.present_embargo,
+            _ => shown.warnings.push("The manager cannot be asked how the embargo stands now.".into()),
+        }
+    }
+    Ok(shown)
 }
 
 pub(super) fn replay<C: Core>(

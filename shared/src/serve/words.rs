@@ -4,16 +4,64 @@ use std::time::Duration;
 
 use caseledger_proto as pb;
 
-use crate::chain::Time;
+use crate::{
+    case::machines::{FixState, Machine, PublicState, ReportState},
+    chain::{ActorId, Time},
+};
 
-/// Reads a length of time such as `90s`, `12h` or `90d`, of at least a second.
+const LENGTH_MAX: Duration = Duration::from_secs(365_250 * 86_400);
+
+/// Reads a length of time: a whole number from 1, and a unit.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let span = text.trim().parse::<jiff::Span>().ok();
-    let duration =
-        span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok());
-    duration
-        .filter(|duration| *duration >= Duration::from_secs(1))
-        .ok_or_else(|| "give a length of time such as 90s, 12h or 90d".into())
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(|next: char| !next.is_ascii_digit()).unwrap_or(text.len()));
+    let seconds = match unit.trim_start() {
+        _ if number.trim_start_matches('0').is_empty() => 0,
+        "s" | "second" | "seconds" => 1,
+        "min" | "minute" | "minutes" => 60,
+        "h" | "hour" | "hours" => 3600,
+        "d" | "day" | "days" => 86_400,
+        "w" | "week" | "weeks" => 7 * 86_400,
+        "m" => return Err("this is ambiguous: it could be minutes or months; write 90d, or 30min".into()),
+        _ => 0,
+    };
+    if seconds == 0 {
+        return Err("give a whole number from 1 and a unit, such as 90s, 30min, 12h, 90d or 2w".into());
+    }
+    let length = number.parse::<u64>().ok().and_then(|number| number.checked_mul(seconds)).map(Duration::from_secs);
+    length.filter(|length| *length <= LENGTH_MAX).ok_or_else(|| "this is past the limit of 1,000 years".into())
+}
+
+/// A ledger time to the second.
+pub fn short_time(time: &str) -> String {
+    time.get(..19).map_or_else(|| time.into(), |start| format!("{start}Z"))
+}
+
+/// Whether the case is shown to `viewer` as it was at its cut-off.
+pub fn is_cut_off(case: &pb::Case, viewer: &ActorId) -> bool {
+    case.participants.iter().any(|each| each.actor == viewer.as_str() && !each.active)
+}
+
+/// For a list. One that is cut off is told the present state or nothing, and never the one at its cut-off.
+pub fn embargo_state<'a>(case: &'a pb::Case, viewer: &ActorId, now: Time) -> &'a str {
+    let has_passed = |end: &str| end.parse().is_ok_and(|end: Time| end <= now);
+    match (&case.present_embargo, &case.embargo) {
+        (Some(present), _) if present.has_ended => "EXITED",
+        (Some(present), _) if has_passed(&present.end_time) => "EXPIRED",
+        (Some(_), _) => "ACTIVE",
+        (None, _) if is_cut_off(case, viewer) => "?",
+        // A closed case takes no entry, not even the one that ends its embargo.
+        (None, Some(embargo)) if has_passed(&embargo.end_time) => "EXPIRED",
+        (None, _) => &case.embargo_state,
+    }
+}
+
+pub fn case_state(case: &pb::Case, viewer: &ActorId) -> &'static str {
+    match (is_cut_off(case, viewer), case.closed) {
+        (true, _) => "cut off",
+        (false, true) => "closed",
+        (false, false) => "open",
+    }
 }
 
 /// How long it is until `end`, in words.
@@ -37,20 +85,45 @@ pub fn standing(participant: &pb::Participant) -> String {
 }
 
 /// What the world knows of the case.
-pub fn publicity(case: &pb::Case) -> String {
-    let known = [('P', "public"), ('X', "exploit public"), ('A', "attacks seen")];
-    let known = known.into_iter().filter(|(letter, _)| case.pxa_state.contains(*letter)).map(|(_, words)| words);
-    Some(known.collect::<Vec<_>>().join(", ")).filter(|known| !known.is_empty()).unwrap_or("not public".into())
+pub fn publicity(case: &pb::Case) -> &'static str {
+    case.pxa_state.parse().map_or("", PublicState::word)
 }
 
-/// Whether the participant's fix is ready, and whether it has deployed it. Each is empty where it does not apply.
-pub fn fix_and_deployment(participant: &pb::Participant) -> [&'static str; 2] {
-    [&participant.vf_state, &participant.d_state].map(|state| match state.as_str() {
-        "vf" => "unaware",
-        "Vf" => "aware",
-        "VF" => "ready",
+/// What the participant makes of the report, how far its fix has come, and whether it has deployed that. Each is empty
+/// where it does not apply.
+pub fn progress(participant: &pb::Participant) -> [&'static str; 3] {
+    let deployment = match participant.d_state.as_str() {
         "d" => "no",
         "D" => "yes",
         _ => "",
-    })
+    };
+    [
+        participant.rm_state.parse().map_or("", ReportState::word),
+        participant.vf_state.parse().map_or("", FixState::word),
+        deployment,
+    ]
+}
+
+/// The participant's answer to the embargo in force, and then to each proposal with its last day.
+pub fn answers(participant: &pb::Participant, case: &pb::Case) -> String {
+    if participant.membership != "JOINED" {
+        return String::new();
+    }
+    let answer = |version: &pb::Embargo| {
+        let consent = participant.consents.iter().find(|consent| consent.embargo_id == version.id)?;
+        Some(consent.state.to_lowercase())
+    };
+    let to_proposal = |version: &pb::Embargo| Some(format!("{} on {}", answer(version)?, version.end_time.get(..10)?));
+    let answers = case.embargo.iter().filter_map(answer).chain(case.proposals.iter().filter_map(to_proposal));
+    answers.collect::<Vec<_>>().join("; ")
+}
+
+/// The first few of these actors, and how many more there are.
+pub fn some_names(actors: &[impl AsRef<str>]) -> String {
+    const NAMES_MAX: usize = 30;
+    let names: Vec<_> = actors.iter().take(NAMES_MAX).map(AsRef::as_ref).collect();
+    match actors.len() - names.len() {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names.join(", ")),
+    }
 }

@@ -9,7 +9,7 @@ use super::{Index, Mark, Store, index::key, log::Seal};
 use crate::chain::CaseId;
 
 /// Raise it whenever the index's rows or a case's state change shape. Nodes then rebuild their indexes.
-const INDEX_VERSION: u32 = 2;
+const INDEX_VERSION: u32 = 3;
 /// Bounds the time to open when records are large.
 const TRAILING_BYTES_MAX: usize = 512 << 20;
 /// What a case's first change counts for, in records: it pins the case in memory until the next checkpoint.

@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{Mark, Store, checkpoint::FACT_RECORDS, index::key, record::Record};
 use crate::{
     case::CaseState,
-    chain::{ActorId, CaseId, Hash, Time},
+    chain::{ActorId, CaseId, Hash, Time, as_people_read},
     refusal::Result,
 };
 
@@ -34,7 +34,7 @@ fn member_prefix(actor: &ActorId) -> String {
 }
 
 fn name_key(name: &str) -> String {
-    Hash::of(&[name.trim().to_lowercase().as_bytes()]).digits().as_str()[..24].to_owned()
+    Hash::of(&[as_people_read(name).as_bytes()]).digits().as_str()[..24].to_owned()
 }
 
 /// The names under which the actor finds the case: by age, by id and by name.
@@ -110,12 +110,12 @@ impl Store {
         self.scan(&member_prefix(actor), after, limit)
     }
 
-    /// Those of them that have this name, or whose id starts with it.
+    /// Those of them that have this name, or whose id starts with it. A whole id names its own case alone.
     pub fn find_cases_of(&self, actor: &ActorId, query: &str, limit: usize) -> Result<BTreeSet<CaseId>> {
         let by_id = CaseId::start_in(query).map(|start| format!("member-id/{actor} {start}"));
-        let by_name = format!("member-name/{actor} {}", name_key(query));
+        let by_name = CaseId::named_by(query).is_none().then(|| format!("member-name/{actor} {}", name_key(query)));
         let mut found = BTreeSet::new();
-        for prefix in by_id.iter().chain([&by_name]).filter(|prefix| prefix.len() < 512) {
+        for prefix in by_id.iter().chain(&by_name).filter(|prefix| prefix.len() < 512) {
             found.extend(self.scan::<CaseId>(prefix, "", limit)?.into_iter().map(|(_, case)| case));
         }
         Ok(found)

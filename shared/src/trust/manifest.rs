@@ -27,7 +27,7 @@ const REVOKED_SEQUENCE: u32 = u32::MAX;
 pub struct Policy {
     /// Its replicas co-sign the history of its cases.
     pub validates: bool,
-    /// Although it validates, acts in its name need no proof.
+    /// Acts in its name need no proof, so the manager could forge them.
     pub allow_unsigned: bool,
 }
 
@@ -44,7 +44,11 @@ pub struct UncheckedManifest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signing_key: Option<PublicKey>,
     pub validates: bool,
-    pub allow_unsigned: bool,
+    allow_unsigned: bool,
+    /// Without it, only an actor that validates needs proofs. It is left out wherever that rule gives the same, since
+    /// nodes of release 0.1 refuse a manifest that has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    require_proofs: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     master_signature: Option<Signature>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,6 +72,11 @@ impl UncheckedManifest {
 
     pub fn to_canonical(&self) -> Canonical {
         Canonical::of(self).expect("a manifest is flat, and its one number is small")
+    }
+
+    /// Whether an act in the actor's name is refused unless it has a proof.
+    pub fn needs_proofs(&self) -> bool {
+        self.require_proofs || self.validates && !self.allow_unsigned
     }
 
     fn signed_bytes(&self) -> Vec<u8> {
@@ -137,6 +146,7 @@ impl Manifest {
             signing_key: signing.map(SecretKey::public),
             validates: policy.validates,
             allow_unsigned: policy.allow_unsigned,
+            require_proofs: signing.is_some() && !policy.allow_unsigned && !policy.validates,
             master_signature: None,
             signature: None,
         };
@@ -156,7 +166,7 @@ impl Manifest {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { validates: self.validates, allow_unsigned: self.allow_unsigned }
+        Policy { validates: self.validates, allow_unsigned: !self.needs_proofs() }
     }
 
     pub fn to_json(&self) -> String {
@@ -204,6 +214,7 @@ struct Bare {
     signing_key: Option<PublicKey>,
     validates: bool,
     allow_unsigned: bool,
+    require_proofs: bool,
     master_signature: Option<Signature>,
     signature: Option<Signature>,
 }

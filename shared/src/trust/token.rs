@@ -38,18 +38,23 @@ pub struct TokenTerms<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Claims<Audience> {
+struct Claims<Audience, Seconds> {
     iss: ActorId,
     aud: Audience,
-    exp: i64,
+    exp: Seconds,
     #[serde(skip_serializing_if = "Option::is_none")]
-    nbf: Option<i64>,
+    nbf: Option<Seconds>,
     #[serde(skip_serializing_if = "Option::is_none")]
     scope: Option<String>,
 }
 
-/// The library checks the audience, which may be a string or a list.
-type ReceivedClaims = Claims<serde_json::Value>;
+/// The library checks the audience, which may be a string or a list. RFC 7519 allows a time to have a fraction.
+type ReceivedClaims = Claims<serde::de::IgnoredAny, f64>;
+
+fn time_of(seconds: f64) -> Time {
+    // The cast saturates.
+    Time((seconds * 1e6) as i64).min(Time::MAX)
+}
 
 impl Identity {
     pub fn token(&self, terms: &TokenTerms<'_>, now: Time) -> String {
@@ -94,10 +99,10 @@ impl Grant {
         let claims = jsonwebtoken::decode::<ReceivedClaims>(token, &DecodingKey::from_ed_der(&key.0.0), &rules)
             .map_err(|error| explain(error.kind(), audience))?
             .claims;
-        require!(claims.nbf.is_none_or(|start| start <= now.seconds()), BadToken, "the token is not valid yet");
+        require!(claims.nbf.is_none_or(|start| time_of(start) <= now), BadToken, "the token is not valid yet");
         let scope = claims.scope.map_or(Ok(Scope::Unlimited), |scope| scope.parse());
         let scope = scope.map_err(|_| refusal!(BadToken, r#"a token's `scope` is "read" or "metrics""#))?;
-        let expires = Time(claims.exp.saturating_mul(1_000_000));
+        let expires = time_of(claims.exp);
         let grant = Self { actor: claims.iss, key, expires, scope };
         grant.check_expiry(now)?;
         Ok(grant)

@@ -2,12 +2,14 @@
 
 use std::{fs, time::Duration};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use caseledger_proto as pb;
 use caseledger_shared::{
     chain::Time,
     trust::{Scope, TokenTerms},
 };
 use caseledger_tests::*;
+use serde_json::json;
 use tonic::Code;
 
 use crate::reflection::{call_blindly, calls};
@@ -253,4 +255,21 @@ async fn nodes_speak_tls_and_check_the_certificate() {
     let doubter =
         cluster.replica_via(&vendor, &cluster.manager.url).with(["--tls-ca", &other_certificate]).started().await;
     assert!(doubter.client(&vendor).link_is(pb::LinkState::Down).await.link_error.contains("certificate"));
+}
+
+#[tokio::test]
+async fn a_tokens_times_may_have_a_fraction() {
+    let (cluster, vendor, _) = Cluster::with_vendor().await;
+    let key = caseledger_shared::serve::identity_files::read_key(&vendor.folder.join("signing.key")).unwrap();
+    let now = caseledger_shared::serve::process::now().wall.seconds() as f64;
+    let list = async |from: f64, until: f64| {
+        let claims = json!({"iss": vendor.uri(), "aud": cluster.operator.uri(), "nbf": now + from, "exp": now + until});
+        let signed =
+            [json!({"alg": "EdDSA"}), claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let token = format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(key.sign(signed.as_bytes()).0));
+        cluster.manager.client_with(&token).ledger().list_cases(pb::ListCasesRequest::default()).await
+    };
+    list(-0.5, 600.25).await.unwrap();
+    assert_refused(list(-9.5, -0.5).await, Code::Unauthenticated, "TOKEN_EXPIRED", "expired");
+    assert_refused(list(300.5, 600.5).await, Code::Unauthenticated, "BAD_TOKEN", "not valid yet");
 }

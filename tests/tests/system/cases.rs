@@ -36,7 +36,24 @@ pub fn status(states: Value) -> Value {
 
 /// The case without what the validations say, which comes in its own time.
 pub fn unsigned(case: pb::Case) -> pb::Case {
-    pb::Case { validated_position: None, manager_signed_position: None, ..case }
+    pb::Case { validated_position: None, manager_signed_position: None, awaited_validators: Vec::new(), ..case }
+}
+
+fn in_words(state: &str) -> String {
+    match state {
+        "vf" => "unaware".into(),
+        "Vf" => "aware".into(),
+        "VF" => "ready".into(),
+        "d" => "not deployed".into(),
+        "D" => "deployed".into(),
+        "pxa" => "not public".into(),
+        _ if state.eq_ignore_ascii_case("pxa") => {
+            let known = [('P', "public"), ('X', "exploit public"), ('A', "attacks seen")];
+            let known = known.iter().filter(|(letter, _)| state.contains(*letter));
+            known.map(|(_, words)| *words).collect::<Vec<_>>().join(", ")
+        }
+        _ => state.to_lowercase(),
+    }
 }
 
 pub async fn participant(client: &Client, case: &str, org: &Org) -> pb::Participant {
@@ -68,7 +85,11 @@ async fn a_disclosure_runs_from_report_to_close_and_every_replica_agrees() {
         act(coordinator, invite(org)).await;
         act(vendor, on("Accept", &vendor.invitation(pb::InvitationKind::Case).await.id)).await;
         let full = vendor.invitation(pb::InvitationKind::FullCase).await;
-        vendor.ledger().get_case(pb::GetCaseRequest { case_id: case.clone(), min_position: full.floor }).await.unwrap();
+        vendor
+            .ledger()
+            .get_case(pb::GetCaseRequest { case_id: case.clone(), min_position: full.floor, current: false })
+            .await
+            .unwrap();
         act(vendor, on("Accept", &full.id)).await;
     };
 
@@ -246,12 +267,9 @@ async fn every_move_that_a_machine_allows_is_accepted_and_every_other_is_refused
                 let own = shown.participants.remove(1);
                 assert!([own.rm_state, own.vf_state, own.d_state, shown.pxa_state].contains(&to.to_string()));
             } else {
-                assert_refused(
-                    result,
-                    Code::FailedPrecondition,
-                    "WRONG_STATE",
-                    &format!("{machine} is {from} and cannot move to {to}; open moves: {open}"),
-                );
+                let open = open.split(", ").map(in_words).collect::<Vec<_>>().join("; ");
+                let says = format!(" is {} and cannot become {}; open moves: {open}", in_words(from), in_words(to));
+                assert_refused(result, Code::FailedPrecondition, "WRONG_STATE", &says);
             }
         }
     }
@@ -272,25 +290,25 @@ async fn a_status_needs_its_role_its_order_and_todays_spelling() {
         client.try_act(&roleless, status(json!({"vfState": "Vf"}))).await,
         Code::PermissionDenied,
         "NOT_ALLOWED",
-        "for vendors",
+        "only a vendor",
     );
     assert_refused(
         client.try_act(&roleless, status(json!({"dState": "D"}))).await,
         Code::PermissionDenied,
         "NOT_ALLOWED",
-        "for deployers",
+        "only a deployer",
     );
     assert_refused(
         client.try_act(&case, status(json!({"vfState": "VF"}))).await,
         Code::FailedPrecondition,
         "WRONG_STATE",
-        "ACCEPTED or DEFERRED",
+        "accepted or deferred",
     );
     assert_refused(
         client.try_act(&case, status(json!({"dState": "D"}))).await,
         Code::FailedPrecondition,
         "WRONG_STATE",
-        "first move vfState to VF",
+        "first mark the fix ready",
     );
     let about_another = status(json!({"rmState": "VALID", "attributedTo": cluster.operator.uri()}));
     assert_refused(client.try_act(&case, about_another).await, Code::PermissionDenied, "NOT_ALLOWED", "its own status");

@@ -11,7 +11,8 @@ use crate::page::HOSTILE;
 fn variants(clean: &str) -> Vec<Vec<u8>> {
     let utf16 = format!("\u{feff}{}", clean.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
     let spaced = format!("\n{}\n\n", clean.replace('\n', "  \n\n"));
-    let texts = [clean.into(), format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), spaced];
+    let texts =
+        [clean.into(), format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace('\n', "\r"), spaced];
     texts.map(String::into_bytes).into_iter().chain([utf16]).collect()
 }
 
@@ -101,7 +102,7 @@ async fn what_is_ambiguous_or_drastic_is_refused_with_the_cause_and_a_useful_exi
         (&["embargo", "propose", &case, "01/06/2099"][..], 2, "day and month"),
         (&["embargo", "propose", &case, "2099-06-01T12:00"], 2, "no time zone"),
         (&["embargo", "end", &case], 1, "--yes"),
-        (&["embargo", "activate", &case], 1, "Shorten"),
+        (&["embargo", "activate", &case], 1, "shortens"),
         (&["note", "", "unset variable"], 1, "empty"),
         (&["note", &case[9..12], "stray word"], 3, "4 or more"),
         (&["case", "remove", &case, "https://manager.example"], 1, "--yes"),
@@ -148,7 +149,12 @@ async fn the_log_tells_one_that_is_cut_off_why_it_ends() {
     succeed(&mut vendor.cli(&cluster.manager, &["case", "remove", &case, &guest.uri(), "--yes"]));
     let cut_off = owner.tail(&case).await.index;
     owner.act(&case, note("later")).await;
-    assert_eq!(said(), format!("You are not active in this case, so you see no entry after {cut_off}.\n"));
+    assert_eq!(
+        said(),
+        format!(
+            "Warning: You are not active in this case, so you see no entry after {cut_off}, and the case as it was then. You were removed.\n"
+        )
+    );
 }
 
 #[tokio::test]

@@ -52,7 +52,12 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
     // A failed write of the filler does no harm, and is not logged.
     let is_injected = || fs::read_to_string(&trace).unwrap().contains("(INJECTED)");
     cluster.manager.argv.splice(0..0, flags.split(' ').map(String::from));
-    cluster.manager.start().await;
+    if let Err(said) = cluster.manager.try_start().await {
+        // A manager records each start before it serves.
+        assert!(is_injected() && said.contains("cannot write the log"), "{said}");
+        cluster.manager.argv = plain.clone();
+        cluster.manager.start().await;
+    }
     let (mut receipts, mut has_failed, mut is_answered) = (Vec::new(), false, true);
     // An act that has failed may have been saved all the same, so the last one is retried too.
     while receipts.len() < 8 || !is_injected() || !is_answered {
@@ -67,7 +72,9 @@ async fn fail_at(call: &str, nth: usize, is_saved: bool) {
         }
         if !has_failed && cluster.manager.logged("ERROR", "cannot write the log") > 0 {
             has_failed = true;
-            let read = until("reads go on", async || cluster.manager.client(&vendor).try_case(&case).await.ok()).await;
+            // Until the log has recorded a witness's word, only the operator is served.
+            let reader = cluster.manager.client(if receipts.is_empty() { &cluster.operator } else { &vendor });
+            let read = until("reads go on", async || reader.try_case(&case).await.ok()).await;
             assert!(position(&read.ledger_position).index as usize >= receipts.len());
             if is_saved {
                 cluster.manager.kill();

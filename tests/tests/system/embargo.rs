@@ -34,17 +34,17 @@ async fn a_version_that_is_over_takes_no_answers_even_with_a_fresh_stamp() {
         owner.try_act(&case, on("Remove", "cancelled")).await,
         Code::FailedPrecondition,
         "WRONG_STATE",
-        "is PROPOSED and cannot move to TERMINATED; open moves: ACTIVE, REJECTED, CANCELLED",
+        "is proposed and cannot become ended; open moves: in force; dropped; cancelled",
     );
     assert_refused(
         owner.try_act(&case, on("Reject", "shorter")).await,
         Code::FailedPrecondition,
         "WRONG_STATE",
-        "open moves: SUPERSEDED, TERMINATED",
+        "open moves: superseded; ended",
     );
     owner.act(&case, on("Remove", "shorter")).await;
     for (id, state) in
-        [("first", "SUPERSEDED"), ("dropped", "REJECTED"), ("shorter", "TERMINATED"), ("cancelled", "CANCELLED")]
+        [("first", "is superseded"), ("dropped", "is dropped"), ("shorter", "is ended"), ("cancelled", "is cancelled")]
     {
         for verb in ["Accept", "Reject"] {
             assert_refused(
@@ -71,7 +71,6 @@ async fn a_version_that_is_over_takes_no_answers_even_with_a_fresh_stamp() {
 #[tokio::test]
 async fn a_revision_keeps_consent_only_if_it_ends_no_later() {
     let (cluster, case, owner, guest, _) = embargoed().await;
-    let first_end = owner.case(&case).await.embargo.unwrap().end_time;
     let (prompt, slow) = (cluster.enrol("prompt").await, cluster.enrol("slow").await);
     let invites = [owner.act(&case, invite(&prompt)).await.id, owner.act(&case, invite(&slow)).await.id];
     owner.act(&case, propose("shorter", days(10))).await;
@@ -82,7 +81,9 @@ async fn a_revision_keeps_consent_only_if_it_ends_no_later() {
     owner.act(&case, propose("longer", days(11))).await;
     owner.act(&case, on("Add", "longer")).await;
     let client = cluster.manager.client(&slow);
-    assert_eq!(client.invitation(pb::InvitationKind::Case).await.embargo.unwrap().end_time, first_end);
+    let invitation = client.invitation(pb::InvitationKind::Case).await;
+    assert!(invitation.needs_own_consent);
+    assert_eq!(invitation.embargo.unwrap().end_time, owner.case(&case).await.embargo.unwrap().end_time);
     assert_eq!(client.act(&case, on("Accept", &invites[1])).await.ledger_position, None);
     for org in [&guest, &prompt, &slow] {
         assert!(!participant(&owner, &case, org).await.active);
@@ -116,7 +117,12 @@ async fn the_owner_cannot_withdraw_and_publication_ends_the_embargo() {
     past["object"]["endTime"] = "2020-01-01T00:00:00Z".into();
     assert_refused(guest.try_act(&case, past.clone()).await, Code::FailedPrecondition, "WRONG_STATE", "has passed");
     past["object"]["endTime"] = "2040-01-01T00:00:00".into();
-    assert_refused(guest.try_act(&case, past).await, Code::InvalidArgument, "BAD_REQUEST", "with an offset");
+    assert_refused(
+        guest.try_act(&case, past).await,
+        Code::InvalidArgument,
+        "BAD_REQUEST",
+        "with seconds and an offset",
+    );
 
     guest.act(&case, on("Leave", &case)).await;
     assert_eq!(guest.invitations().await.ended_embargoes, []);

@@ -81,7 +81,7 @@ async fn a_manager_that_signs_two_histories_is_caught_and_no_signed_entry_is_giv
         assert_refused(client.submit(case, &note("no")).await, Code::FailedPrecondition, "FORKED", "two histories");
         assert!(verdict(&vendor, &replica, case, &[]).contains("FORK confirmed"));
         let shown = vendor.cli(&replica, &["case", "show", case]).output().unwrap();
-        assert!(String::from_utf8_lossy(&shown.stderr).contains("this case is FORKED"));
+        assert!(String::from_utf8_lossy(&shown.stderr).contains("is in doubt. FORKED"));
         assert!(succeed(&mut vendor.cli(&replica, &["case", "list"])).contains("FORKED"));
         let page = replica.page(&replica.sign_in(&Node::sign_in_link(&client).await.unwrap()).await, case).await;
         assert!(page.body().contains("is in doubt. FORKED: the manager has signed both"), "{page:?}");

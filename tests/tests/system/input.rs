@@ -11,6 +11,7 @@ async fn malformed_activities_are_refused_with_the_place_and_leave_no_entry() {
     let (cluster, vendor, direct) = Cluster::with_vendor().await;
     let replica = cluster.replica(&vendor).await;
     let case = replica.client(&vendor).create("strict").await;
+    let stamp = json!(direct.tail(&case).await);
     let note_with = |member: &str| format!(r#"{{"type":"Add","object":{{"type":"Note"}},{member}}}"#);
     let table = [
         (
@@ -29,7 +30,11 @@ async fn malformed_activities_are_refused_with_the_place_and_leave_no_entry() {
             "the token is that of https://vendor.example",
         ),
         (note_with(r#""context":"urn:other""#), "BAD_ACTIVITY", "but the act is sent to"),
-        (note_with(r#""published":"last week""#), "BAD_ACTIVITY", "`published` must be a time"),
+        (
+            note_with(&format!(r#""published":"last week","ledgerPosition":{stamp}"#)),
+            "BAD_ACTIVITY",
+            "`published` must be a time",
+        ),
         (note_with(r#""id":"a\nb""#), "BAD_ACTIVITY", "control character"),
         (note_with(r#""id":7"#), "BAD_ACTIVITY", "`id` must be a string"),
         (note_with(r#""proof":{}"#), "BAD_PROOF", "must state its own `id`"),

@@ -35,8 +35,11 @@ pub fn complete_note(case: &str, org: &Org, id: &str, stamp: impl Into<pb::Ledge
 #[tokio::test]
 async fn the_manager_alone_signs_and_never_validates_and_many_replicas_are_one_vote() {
     let cluster = Cluster::start().await;
-    let (owner, silent, absent) =
-        (cluster.enrol("owner").await, cluster.enrol_with("silent", &[]).await, cluster.enrol("absent").await);
+    let (owner, silent, absent) = (
+        cluster.enrol("owner").await,
+        cluster.enrol_with("silent", &["--allow-unsigned"]).await,
+        cluster.enrol("absent").await,
+    );
     let _nodes = [
         cluster.replica(&owner).await,
         cluster.replica(&owner).await,

@@ -20,7 +20,7 @@ async fn a_note_written_through_one_replica_is_replayed_from_another() {
         "it answers once it has applied the entry"
     );
 
-    let request = pb::GetCaseRequest { case_id: case.clone(), min_position: receipt.ledger_position };
+    let request = pb::GetCaseRequest { case_id: case.clone(), min_position: receipt.ledger_position, current: false };
     reader.ledger().get_case(request).await.unwrap();
     let chain = Chain::of(&reader, &case).await;
     assert_eq!(chain.entries, direct.entries(&case).await);

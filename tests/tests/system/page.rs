@@ -179,6 +179,17 @@ async fn a_browser_signs_in_and_sees_new_notes_until_its_actor_is_removed() {
 }
 
 #[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_browser_says_when_its_node_has_gone() {
+    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (case, mut browser) = (client.create("watched").await, Browser::start());
+    browser.open(&succeed(&mut vendor.cli(&cluster.manager, &["open", &case, "--print"])));
+    assert!(!browser.shows("Timeline").await.contains("out of date"));
+    cluster.manager.kill();
+    assert!(browser.shows("the node does not answer").await.contains("watched"));
+}
+
+#[tokio::test]
 async fn a_page_shows_a_stamp_from_another_history_and_a_lost_link() {
     let (mut cluster, vendor, direct) = Cluster::with_vendor().await;
     let (chain, replica) = (Chain::with_notes(&direct, 1).await, cluster.replica(&vendor).await);
@@ -189,7 +200,10 @@ async fn a_page_shows_a_stamp_from_another_history_and_a_lost_link() {
     client.reaches(&chain.case, tail).await;
     let session = replica.sign_in(&Node::sign_in_link(&client).await.unwrap()).await;
     let page = async || replica.page(&session, &chain.case).await.into_body();
-    assert!(page().await.contains("had seen another history") && !page().await.contains("out of date"));
+    assert!(page().await.contains("had seen another history") && !page().await.contains("link to the manager is down"));
     cluster.manager.stop().await;
-    eventually("the page warns", async || page().await.contains("This may be out of date")).await;
+    eventually("the page warns", async || {
+        page().await.contains("This may be out of date: the link to the manager is down")
+    })
+    .await;
 }

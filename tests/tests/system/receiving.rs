@@ -136,7 +136,7 @@ async fn an_entry_that_apply_refuses_is_not_stored_and_only_its_case_is_stuck() 
                 "add_participant_status_to_participant",
                 add(json!({"type": "ParticipantStatus", "dState": "D"})),
             ),
-            "deployers",
+            "only a deployer",
         ),
     ];
     for (entry, says) in faulty {

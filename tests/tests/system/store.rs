@@ -51,7 +51,8 @@ impl Backing {
     async fn open(&mut self) -> Writer {
         let [master, signing] = [[1; 32], [2; 32]].map(SecretKey::from_seed);
         let actor = "https://manager.example".parse().unwrap();
-        let manifest = Manifest::issue(actor, &master, 1, &signing, Policy::default()).unwrap();
+        let manifest =
+            Manifest::issue(actor, &master, 1, &signing, Policy { validates: false, allow_unsigned: true }).unwrap();
         let (identity, (node, manager, pins, revocations)) =
             (Identity::new(manifest, signing).unwrap(), Default::default());
         let base = Base::open(self.try_open().await.unwrap(), Setup { identity, node, manager, pins, revocations });

@@ -93,7 +93,10 @@ async fn vultrons_examples_are_admitted_once_they_point_at_a_real_case() {
         match name {
             "accept_full_case_invite" => example["object"]["id"] = invite.clone().into(),
             "add_note_to_case" => (example["context"], example["target"]) = (case.clone().into(), case.clone().into()),
-            _ => {}
+            _ => {
+                (example["target"], example["object"]["context"]) = (case.clone().into(), case.clone().into());
+                example["object"]["attributedTo"] = vendorco.uri().into();
+            }
         }
         client.act(&case, example).await;
     }

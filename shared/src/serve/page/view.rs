@@ -4,11 +4,13 @@ use caseledger_proto as pb;
 use maud::{DOCTYPE, Markup, html};
 
 use crate::{
-    case::Summary,
     chain::{ActorId, Time},
     core::Health,
     refusal::plain,
-    serve::words::{fix_and_deployment, publicity, standing, time_left},
+    serve::{
+        summary::Summary,
+        words::{answers, case_state, embargo_state, is_cut_off, progress, publicity, some_names, standing, time_left},
+    },
 };
 
 fn frame(title: &str, viewer: Option<&ActorId>, next_index: Option<i32>, body: Markup) -> Markup {
@@ -25,6 +27,7 @@ fn frame(title: &str, viewer: Option<&ActorId>, next_index: Option<i32>, body: M
             }
             body {
                 header { a href="./" { "caseledger" } @if let Some(viewer) = viewer { span.soft { (viewer) } } }
+                p #offline .card.warn role="alert" hidden { "This may be out of date: the node does not answer. Trying again." }
                 main data-await=[next_index] { h1 { (plain(title)) } (body) }
             }
         }
@@ -47,13 +50,16 @@ fn to_the_second(time: &str) -> String {
     time.get(..19).unwrap_or(time).replace('T', " ") + " UTC"
 }
 
-pub fn cases(viewer: &ActorId, page: &pb::ListCasesResponse, health: Option<&Health>) -> Markup {
+pub fn cases(viewer: &ActorId, page: &pb::ListCasesResponse, health: Option<&Health>, now: Time) -> Markup {
     let rows = html! {
         @for case in &page.cases {
             tr {
                 td { a href=(case.seed.as_ref().map_or("", |seed| seed.case_id.trim_start_matches("urn:uuid:"))) { (plain(&case.name)) } }
-                td { @if case.closed { "closed" } @else { "open" } }
-                td { (case.embargo_state) }
+                td {
+                    (case_state(case, viewer))
+                    @if !case.warnings.is_empty() { " " span.tag.warn title=(plain(&case.warnings.join(" "))) { "may be out of date" } }
+                }
+                td { (embargo_state(case, viewer, now)) }
                 td { (case.owner) }
                 td { (index(&case.ledger_position)) }
             }
@@ -73,11 +79,12 @@ pub fn cases(viewer: &ActorId, page: &pb::ListCasesResponse, health: Option<&Hea
     frame("Cases", Some(viewer), None, body)
 }
 
-fn embargo(label: &str, embargo: &pb::Embargo, now: Time) -> Markup {
+/// With no `now`, it is shown as a thing of the past, and has no time left to count.
+fn embargo(label: &str, embargo: &pb::Embargo, now: Option<Time>) -> Markup {
     html! {
         section.card {
             span.soft { (label) }
-            strong { (embargo.end_time.parse().map(|end| time_left(now, end)).unwrap_or_default()) }
+            @if let Some((now, end)) = now.zip(embargo.end_time.parse().ok()) { strong { (time_left(now, end)) } }
             span { "until " (to_the_second(&embargo.end_time)) }
             @if !embargo.terms.is_empty() { (text(&embargo.terms)) }
         }
@@ -88,16 +95,15 @@ fn text(text: &str) -> Markup {
     html! { div.text { @for line in text.lines() { (plain(line)) "\n" } } }
 }
 
-fn participant(each: &pb::Participant) -> Markup {
-    let is_cut_off = each.revoked || !each.active && each.membership == "JOINED";
+fn participant(each: &pb::Participant, case: &pb::Case) -> Markup {
+    let is_shut_out = each.revoked || !each.active && each.membership == "JOINED";
     html! {
         tr {
             td { (each.actor) @if each.vouched_for_by_operator { " " span.tag.warn { "new key, on the operator's word" } } }
             td { (each.roles.join(", ")) }
-            td { span.tag.good[each.active && !each.revoked].warn[is_cut_off] { (standing(each)) } }
-            td { (each.rm_state) }
-            @for state in fix_and_deployment(each) { td { (state) } }
-            td { (each.consents.iter().map(|consent| consent.state.to_lowercase()).collect::<Vec<_>>().join(", ")) }
+            td { span.tag.good[each.active && !each.revoked].warn[is_shut_out] { (standing(each)) } }
+            @for state in progress(each) { td { (state) } }
+            td { (answers(each, case)) }
         }
     }
 }
@@ -125,29 +131,31 @@ fn entry(case: &pb::Case, (number, time, summary): &(i32, Time, Summary)) -> Mar
     }
 }
 
-pub fn case(
-    viewer: &ActorId,
-    case: &pb::Case,
-    warning: Option<&str>,
-    entries: &[(i32, Time, Summary)],
-    now: Time,
-) -> Markup {
+pub fn case(viewer: &ActorId, case: &pb::Case, entries: &[(i32, Time, Summary)], now: Time) -> Markup {
     let tail = index(&case.ledger_position);
     let is_newest = entries.last().is_some_and(|(last, ..)| *last == tail);
+    let (now_if_current, then) =
+        if is_cut_off(case, viewer) { (None, format!(", as of entry {tail}")) } else { (Some(now), String::new()) };
     let body = html! {
-        @if let Some(warning) = warning { p.card.warn role="alert" { (plain(warning)) } }
+        @for warning in &case.warnings { p.card.warn role="alert" { (plain(warning)) } }
         div.cards {
-            @if let Some(in_force) = &case.embargo { (embargo("Embargo", in_force, now)) }
-            @else { section.card { span.soft { "Embargo" } strong { @if case.embargo_state == "EXITED" { "ended" } @else { "none" } } } }
-            @for proposal in &case.proposals { (embargo(&format!("Proposed by {}", proposal.proposer), proposal, now)) }
+            @match &case.present_embargo {
+                Some(present) if present.has_ended => section.card { span.soft { "Embargo, now" } strong { "ended" } },
+                Some(present) => (embargo("Embargo, now", &pb::Embargo { end_time: present.end_time.clone(), ..Default::default() }, Some(now))),
+                None => {},
+            }
+            @if let Some(in_force) = &case.embargo { (embargo(&format!("Embargo{then}"), in_force, now_if_current)) }
+            @else { section.card { span.soft { "Embargo" (then) } strong { @if case.embargo_state == "EXITED" { "ended" } @else { "none" } } } }
+            @for proposal in &case.proposals { (embargo(&format!("Proposed by {}{then}", proposal.proposer), proposal, now_if_current)) }
             section.card {
-                span.soft { "Case" }
+                span.soft { "Case" (then) }
                 strong { @if case.closed { "closed" } @else { "open" } ", " (publicity(case)) }
                 span { "owned by " (case.owner) }
+                @if !case.awaited_validators.is_empty() { span { "The quorum waits for " (some_names(&case.awaited_validators)) "." } }
             }
         }
         h2 { "Participants" }
-        (table(&["Actor", "Roles", "Standing", "Report", "Fix", "Deployed", "Embargo"], html! { @for each in &case.participants { (participant(each)) } }))
+        (table(&["Actor", "Roles", "Standing", "Report", "Fix", "Deployed", "Embargo"], html! { @for each in &case.participants { (participant(each, case)) } }))
         h2 { "Timeline" }
         @if !is_newest { p { a href="?" { "Newest entries" } } }
         ol { @for each in entries.iter().rev() { (entry(case, each)) } }
