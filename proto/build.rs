@@ -9,14 +9,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let files = ["ledger", "manager", "replica", "trust"].map(|name| format!("caseledger/v1/{name}.proto"));
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_source_info(true).include_imports(true).open_files(files)?;
-    let (out, stubs) =
-        (PathBuf::from(env::var("OUT_DIR")?), || tonic_prost_build::configure().codec_path("crate::Codec"));
+    let (out, stubs) = (PathBuf::from(env::var("OUT_DIR")?), |codec| tonic_prost_build::configure().codec_path(codec));
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
-    stubs().build_server(false).compile_fds(compiler.file_descriptor_set())?;
+    stubs("crate::ClientCodec").build_server(false).compile_fds(compiler.file_descriptor_set())?;
 
     fs::create_dir_all(out.join("node"))?;
     let pack = |stubs: Builder, name: &str| stubs.extern_path(format!(".caseledger.v1.{name}"), "crate::Packed");
-    let node = ["SubmitStreamRequest", "ReplayResponse", "SyncResponse"].into_iter().fold(stubs(), pack);
+    let node =
+        ["SubmitStreamRequest", "ReplayResponse", "SyncResponse"].into_iter().fold(stubs("crate::NodeCodec"), pack);
     Ok(node
         .extern_path(".caseledger.v1", "crate")
         .out_dir(out.join("node"))

@@ -1,6 +1,7 @@
 //! Times the release binaries over gRPC, beside other durable logs. `docs/performance.md` has the method.
 
 mod contest;
+mod load;
 mod ours;
 mod payload;
 mod peers;
@@ -13,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::report::Report;
+use self::report::Report;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

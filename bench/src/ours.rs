@@ -3,10 +3,10 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use caseledger_proto::{self as pb, submit_request::Body, submit_result::Outcome};
+use caseledger_proto::{self as pb, convert::to_struct, submit_request::Body, submit_result::Outcome};
 use caseledger_shared::{
-    chain::{Canonical, Entry, Position},
-    serve::payload::to_struct,
+    chain::{Entry, Position},
+    json::Canonical,
 };
 use caseledger_tests::{Client, Cluster, Node, Org, PATIENCE, position};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::{
-    contest::{Log, Shape, Writer, shape},
+    load::{Log, Shape, Writer, shape},
     payload,
 };
 
@@ -112,7 +112,7 @@ impl Ours {
             let behind: Vec<_> = self.cases.iter().filter(|case| held.get(&case.id) != Some(&tail(case))).collect();
             // Asking about every case again and again would take time from the nodes.
             let Some(case) = fastrand::choice(behind) else { return Ok(()) };
-            let reached = pb::GetCaseRequest { case_id: case.id.clone(), min_position: tail(case) };
+            let reached = pb::GetCaseRequest { case_id: case.id.clone(), min_position: tail(case), current: false };
             tokio::time::timeout(PATIENCE, client.ledger().get_case(reached)).await??;
         }
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::{
     Args,
-    contest::{Log, drive, shape},
+    load::{Log, drive, shape},
     ours::{Ours, Route},
     report::{Report, median},
 };

@@ -10,13 +10,13 @@ use std::{
 };
 
 use anyhow::Result;
-use caseledger_shared::trust::SecretKey;
+use caseledger_shared::identity::SecretKey;
 use caseledger_tests::{Chain, Cluster, Gossiper, command, program, succeed};
 use serde_json::json;
 
 use crate::{
     Args,
-    contest::{CASES, Log, Shape, drive, shape},
+    load::{CASES, Log, Shape, drive, shape},
     ours::{Ours, Route},
     payload,
     report::Report,

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use caseledger_client::{all_pages, files::read_manifest};
 use caseledger_proto as pb;
-use caseledger_shared::{serve::identity_files::read_manifest, trust::Manifest};
+use caseledger_shared::identity::Manifest;
 
 use crate::{
-    client::{Client, ServerArgs, all_pages},
-    node::only_at,
+    context::ServerArgs,
     output::{json, say, table},
+    session::{Session, only_at},
 };
 
 /// Enrol and list actors, as the manager's operator
@@ -35,13 +36,13 @@ pub enum Command {
 pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Add { manifest, takes_reports, server } => {
-            add(&Client::connect(&server).await?, &read_manifest(&manifest)?, takes_reports).await
+            add(&Session::connect(&server).await?, &read_manifest(&manifest)?, takes_reports).await
         }
-        Command::List(server) => list(&Client::connect(&server).await?).await,
+        Command::List(server) => list(&Session::connect(&server).await?).await,
     }
 }
 
-async fn add(client: &Client, manifest: &Manifest, takes_reports: bool) -> Result<()> {
+async fn add(client: &Session, manifest: &Manifest, takes_reports: bool) -> Result<()> {
     let request = pb::AddActorRequest { manifest_json: manifest.to_json(), takes_reports };
     let added = client.manager().add_actor(request).await.map_err(only_at("manager"))?.into_inner();
     if client.wants_json {
@@ -64,19 +65,21 @@ To call the manager directly, it makes a token:
         manifest.master_key,
         if takes_reports { "takes" } else { "does not take" },
         manager.to_json(),
-        client.url,
+        client.url(),
         manager.actor
     )?)
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &Session) -> Result<()> {
     let fetch = async |page_token| {
-        Ok(client
-            .manager()
-            .list_actors(pb::ListActorsRequest { page_token })
-            .await
-            .map_err(only_at("manager"))?
-            .into_inner())
+        anyhow::Ok(
+            client
+                .manager()
+                .list_actors(pb::ListActorsRequest { page_token })
+                .await
+                .map_err(only_at("manager"))?
+                .into_inner(),
+        )
     };
     let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
     if client.wants_json {

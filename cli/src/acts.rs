@@ -4,12 +4,13 @@ use std::{fmt::Display, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use caseledger_views::effects;
 use serde_json::json;
 
 use crate::{
-    client::{CaseArgs, Retry},
-    effects, input,
+    input,
     output::Confirmation,
+    session::{CaseArgs, Retry},
 };
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ struct Addition {
 
 /// `object` is JSON.
 async fn add(Addition { case, retry }: Addition, object: impl Display, done: &str) -> Result<()> {
-    let (mut client, _, target) = case.open().await?;
+    let (client, _, target) = case.open().await?;
     let activity = |id| format!(r#"{{"type":"Add","id":{},"object":{object}}}"#, json!(id));
     retry.with_id(async |id| client.act(&target, &activity(id), done).await).await
 }
@@ -177,7 +178,7 @@ pub struct StatusArgs {
 
 pub async fn status(args: StatusArgs) -> Result<()> {
     let public = [args.public, args.exploit, args.attacks];
-    let (mut client, case, target) = args.case.open_current().await?;
+    let (client, case, target) = args.case.open_current().await?;
     if public.contains(&true) && case.embargo.is_some() {
         args.confirmation.ask(&format!(
             "This ends the embargo on {:?}.{} Go on?",
@@ -220,7 +221,7 @@ pub struct SubmitArgs {
 }
 
 pub async fn submit(SubmitArgs { case, file }: SubmitArgs) -> Result<()> {
-    let (mut client, _, target) = case.open().await?;
+    let (client, _, target) = case.open().await?;
     client
         .act(&target, &input::read_json(&file)?.as_str(), "Submitted the act")
         .await

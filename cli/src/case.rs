@@ -3,24 +3,21 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
-use caseledger_proto as pb;
-use caseledger_shared::{
-    chain::ActorId,
-    refusal::plain,
-    serve::{
-        process::now,
-        words::{
-            answers, case_state, embargo_state, is_cut_off, progress, publicity, short_time, some_names, standing,
-            time_left,
-        },
+use caseledger_client::system::now;
+use caseledger_proto::{self as pb, convert::case_id};
+use caseledger_shared::{chain::ActorId, refusal::plain};
+use caseledger_views::{
+    effects,
+    words::{
+        self, answers, case_state, embargo_state, is_cut_off, publicity, short_time, some_names, standing, time_left,
     },
 };
 use serde_json::json;
 
 use crate::{
-    client::{CaseArgs, Client, Retry, ServerArgs, case_id},
-    effects,
+    context::ServerArgs,
     output::{Confirmation, condition, index, json, say, short_id, table},
+    session::{CaseArgs, Retry, Session},
 };
 
 /// Create, list, show and close cases, and change who is in them
@@ -100,10 +97,10 @@ pub enum Command {
 pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Create { name, owner, role, retry, server } => {
-            let (mut client, owner) = (Client::connect(&server).await?, owner.as_ref().map(ActorId::to_string));
+            let (client, owner) = (Session::connect(&server).await?, owner.as_ref().map(ActorId::to_string));
             let create = async |id| {
                 let request = pb::CreateCaseRequest { name, id, owner: owner.unwrap_or_default(), owner_roles: role };
-                client.retrying(async |client| client.ledger().create_case(request.clone()).await).await
+                Ok(pb::CreateCaseResponse { case: Some(client.create_case(request).await?) })
             };
             let created = retry.with_id(create).await?;
             if server.json { json(&created) } else { Ok(say!("{}", case_id(&created.case.unwrap_or_default()))?) }
@@ -116,14 +113,14 @@ pub async fn run(command: Command) -> Result<()> {
             } else {
                 pb::CaseFilter::Unspecified
             };
-            list(&Client::connect(&server).await?, filter, limit).await
+            list(&Session::connect(&server).await?, filter, limit).await
         }
         Command::Show(args) => {
             let (client, case, _) = args.open_whole().await?;
-            if client.wants_json { json(&case) } else { show(&case, client.actor()) }
+            if client.wants_json { json(&case) } else { show(&case, &client.actor) }
         }
         Command::Remove { case, actor, confirmation } => {
-            let (mut client, case, target) = case.open().await?;
+            let (client, case, target) = case.open().await?;
             confirmation.ask(&format!("Remove {actor} from {:?}?", case.name))?;
             client
                 .act(
@@ -134,7 +131,7 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::Transfer { case, actor } => {
-            let (mut client, _, target) = case.open().await?;
+            let (client, _, target) = case.open().await?;
             client
                 .act(
                     &target,
@@ -144,20 +141,20 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::Take { case, decline } => {
-            let (mut client, case, target) = case.open().await?;
+            let (client, case, target) = case.open().await?;
             let offer = case.ownership_offer.context("nobody has been offered this case")?;
             let (verb, done) = if decline { ("Reject", "Declined the case") } else { ("Accept", "You own the case") };
             client.act(&target, &json!({"type": verb, "object": offer.id}), done).await
         }
         Command::Leave { case, confirmation } => {
-            let (mut client, case, target) = case.open_current().await?;
+            let (client, case, target) = case.open_current().await?;
             confirm_leaving(&client, &case, &confirmation)?;
             client.act(&target, &json!({"type": "Leave", "object": target.id}), "Left the case").await
         }
         Command::Close { case, confirmation } => {
-            let (mut client, case, target) = case.open_current().await?;
+            let (client, case, target) = case.open_current().await?;
             ensure!(
-                case.owner == client.actor().as_str(),
+                case.owner == client.actor.as_str(),
                 "only the owner, {}, closes this case; `case leave` takes you out of it",
                 case.owner
             );
@@ -170,9 +167,9 @@ pub async fn run(command: Command) -> Result<()> {
     }
 }
 
-pub fn confirm_leaving(client: &Client, case: &pb::Case, confirmation: &Confirmation) -> Result<()> {
+pub fn confirm_leaving(client: &Session, case: &pb::Case, confirmation: &Confirmation) -> Result<()> {
     ensure!(
-        case.owner != client.actor().as_str(),
+        case.owner != client.actor.as_str(),
         "you own this case, so leaving would close it; use `case close` or `case transfer`"
     );
     confirmation
@@ -180,14 +177,14 @@ pub fn confirm_leaving(client: &Client, case: &pb::Case, confirmation: &Confirma
 }
 
 /// The cases that a replica goes on showing, although it no longer trusts or follows them. A manager has no such call.
-async fn troubles(client: &Client) -> HashMap<String, &'static str> {
+async fn troubles(client: &Session) -> HashMap<String, &'static str> {
     use pb::CaseCondition::{Disputed, Forked, Split, Stuck, UnknownToManager};
     let mut statuses = client.replica_status("", true).await.unwrap_or_default().cases;
     statuses.retain(|status| matches!(status.state(), Disputed | Forked | Split | Stuck | UnknownToManager));
     statuses.iter().map(|status| (status.case_id.clone(), condition(status))).collect()
 }
 
-async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()> {
+async fn list(client: &Session, filter: pb::CaseFilter, limit: u32) -> Result<()> {
     let mut listed = pb::ListCasesResponse::default();
     while listed.cases.len() < limit as usize {
         let (page_size, page_token) = (limit - listed.cases.len() as u32, listed.next_page_token);
@@ -204,11 +201,11 @@ async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()>
     }
     let troubles = troubles(client).await;
     let rows = listed.cases.iter().map(|case| {
-        let state = troubles.get(case_id(case)).copied().unwrap_or(case_state(case, client.actor()));
+        let state = troubles.get(case_id(case)).copied().unwrap_or(case_state(case, &client.actor));
         [
             short_id(case_id(case)),
             state.into(),
-            embargo_state(case, client.actor(), now().wall).into(),
+            embargo_state(case, &client.actor, now().wall).into(),
             index(&case.ledger_position),
             case.owner.clone(),
             case.name.clone(),
@@ -217,7 +214,7 @@ async fn list(client: &Client, filter: pb::CaseFilter, limit: u32) -> Result<()>
     table(["ID", "STATE", "EMBARGO", "LAST ENTRY", "OWNER", "NAME"], rows)?;
     // The state column says what is wrong with the others.
     let usual =
-        listed.cases.iter().filter(|case| !troubles.contains_key(case_id(case)) && !is_cut_off(case, client.actor()));
+        listed.cases.iter().filter(|case| !troubles.contains_key(case_id(case)) && !is_cut_off(case, &client.actor));
     for warning in usual.flat_map(|case| &case.warnings).collect::<BTreeSet<_>>() {
         eprintln!("Warning: {}", plain(warning));
     }
@@ -280,7 +277,7 @@ fn show(case: &pb::Case, viewer: &ActorId) -> Result<()> {
     }
     say!()?;
     let rows = case.participants.iter().map(|each| {
-        let [report, fix, deployment] = progress(each).map(String::from);
+        let [report, fix, deployment] = words::progress(each).map(String::from);
         [each.actor.clone(), each.roles.join(","), standing(each), report, fix, deployment, answers(each, case)]
     });
     Ok(table(["ACTOR", "ROLES", "STANDING", "REPORT", "FIX", "DEPLOYED", "EMBARGO"], rows)?)

@@ -1,14 +1,17 @@
 //! `caseledger check`.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Result, ensure};
-use caseledger_shared::{
-    serve::PAGE_BYTES,
-    store::{Folder, Store},
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use crate::output::{counted, progress, say};
+use anyhow::{Result, ensure};
+use caseledger_ledger::{CaseStore, Tuning};
+use caseledger_shared::refusal::{Reason, Refusal};
+use caseledger_store::{FjallIndex, Folder};
+use caseledger_views::words::counted;
+
+use crate::output::{progress, say};
 
 /// Verify a stopped node's data folder: every checksum, hash and link, and each case's rules. It changes no data
 #[derive(clap::Args)]
@@ -25,12 +28,13 @@ pub fn run(Args { data }: Args) -> Result<()> {
 
 /// Returns the folder and its log, if all of it verifies. The index is built in `scratch`. The verdict does
 /// not depend on whether anyone reads the report.
-pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
+pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, CaseStore)> {
     ensure!(data.join("log").is_dir(), "{} is not a node's data folder: it has no log/", data.display());
     let folder = Folder::lock(data)?;
     let bar = progress(folder.log_bytes()?, "{bytes}/{total_bytes} read");
     let reading = bar.clone();
-    let mut store = folder.inspect(scratch, move |bytes| reading.inc(bytes))?;
+    let log = folder.read_only_log(move |bytes| reading.inc(bytes))?;
+    let mut store = CaseStore::open(log, Arc::new(FjallIndex::open(scratch)?), Tuning::default())?;
     bar.finish_and_clear();
     let (findings, cases, mut faults) = (store.take_findings(), store.case_ids()?, 0);
     if !findings.torn.is_empty() {
@@ -55,8 +59,8 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
             let (missing, mut reached) =
                 store.case(id)?.map(|case| (case.highest_missing(), case.state.seed.genesis())).unwrap_or((None, tail));
             missing.map_or(Ok(()), |(first, last)| Err(anyhow::anyhow!("entries {first} to {last} are missing")))?;
-            while reached != tail {
-                for entry in store.plan(id, reached.index, tail.index, PAGE_BYTES)?.read(&**store.disk()) {
+            for page in store.unfiltered().plan_all(id)? {
+                for entry in page.read(&**store.disk()) {
                     let entry = entry?;
                     ensure!(
                         entry.predecessor() == std::mem::replace(&mut reached, entry.position()),
@@ -66,9 +70,13 @@ pub fn verified(data: &Path, scratch: &Path) -> Result<(Folder, Store)> {
                     bar.inc(1);
                 }
             }
+            ensure!(reached == tail, "the entries end at {reached}, and not at {tail}");
             Ok(())
         };
         if let Err(fault) = check() {
+            if fault.downcast_ref().is_some_and(|refusal: &Refusal| refusal.reason == Reason::DiskFailed) {
+                return Err(fault);
+            }
             faults += 1;
             _ = bar.suspend(|| say!("{id}: {fault:#}."));
         }

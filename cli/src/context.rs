@@ -3,17 +3,18 @@
 use std::{collections::BTreeMap, env, path::PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use caseledger_shared::{
-    chain::ActorId,
-    serve::{
-        dial::DialArgs,
-        identity_files::{read_identity, read_text},
-    },
-    store::{private_dir, write_private},
+use caseledger_client::{
+    Config,
+    dial::DialArgs,
+    files::{read_identity, write_private},
 };
+use caseledger_shared::chain::ActorId;
 use serde::{Deserialize, Serialize};
 
-use crate::output::{say, table};
+use crate::{
+    input::read_text,
+    output::{say, table},
+};
 
 const DEFAULT_SERVER: &str = "http://127.0.0.1:50051";
 
@@ -28,8 +29,9 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn dial(&self) -> DialArgs {
-        DialArgs { tls_ca: self.tls_ca.clone(), plaintext: self.plaintext }
+    pub fn config(self) -> Config {
+        let Self { servers, identity, audience, tls_ca, plaintext } = self;
+        Config { servers, identity, audience, dial: DialArgs { tls_ca, plaintext } }
     }
 }
 
@@ -56,9 +58,7 @@ impl Contexts {
     }
 
     pub fn save(&self) -> Result<()> {
-        let (path, text) = (std::path::absolute(Self::path()?)?, serde_json::to_string_pretty(self)? + "\n");
-        let saved = private_dir(path.parent().unwrap_or(&path)).and_then(|()| write_private(&path, text.as_bytes()));
-        saved.with_context(|| format!("cannot write {}", path.display()))
+        write_private(&Self::path()?, (serde_json::to_string_pretty(self)? + "\n").as_bytes())
     }
 
     fn named(&self, name: &str) -> Result<&Context> {
@@ -155,7 +155,8 @@ pub fn run(command: Command) -> Result<()> {
             let mut context = server.resolve()?;
             ensure!(server.identity.is_some(), "a context needs --identity");
             read_identity(&context.identity)?;
-            context.servers.iter().try_for_each(|url| context.dial().endpoint(url).map(drop))?;
+            let dial = context.clone().config().dial;
+            context.servers.iter().try_for_each(|url| dial.endpoint(url).map(drop))?;
             context.identity = std::path::absolute(&context.identity)?;
             context.tls_ca = context.tls_ca.map(std::path::absolute).transpose()?;
             saved.contexts.insert(name.clone(), context);

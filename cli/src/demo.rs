@@ -3,13 +3,14 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
+use caseledger_client::dial::status_error;
 use caseledger_proto::{self as pb, submit_request::Body};
-use caseledger_shared::{chain::Time, serve::dial::status_error};
+use caseledger_shared::chain::Time;
 use serde_json::{Value, json};
 
 use crate::{
-    dev::{Site, actor_of, header_command},
     output::say,
+    site::{Site, actor_of, header_command},
 };
 
 pub const ORGANISATIONS: [&str; 4] = ["reporter", "coordinator", "vendor-a", "vendor-b"];

@@ -1,30 +1,23 @@
 //! `caseledger dev`: a manager and its replicas in one process, with identities made on the first run.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use caseledger_proto as pb;
-use caseledger_shared::{
-    chain::ActorId,
-    serve::{
-        NodeArgs,
-        dial::{DialArgs, status_error},
-        identity_files::{MANIFEST, read_manifest},
-        process::{LogArgs, Stop, stop_on_signal},
-    },
-    store::private_dir,
-    trust::Policy,
+use caseledger_client::{
+    dial::status_error,
+    files::{MANIFEST, private_dir, read_manifest},
 };
+use caseledger_node::process::{LogArgs, Stop, stop_on_signal};
+use caseledger_proto as pb;
 use tokio::task::JoinSet;
 
 use crate::{
-    client::Client,
-    context, demo, identity,
-    output::{say, shell_word},
+    context, demo,
+    output::say,
+    site::{Site, actor_of, header_command},
 };
 
 /// Run a manager and replicas on this machine, and print commands to try
@@ -47,62 +40,6 @@ pub struct Args {
 }
 
 const MANAGER: &str = "manager";
-
-/// One node, and the organisation that it acts for.
-pub struct Site {
-    pub name: &'static str,
-    pub address: SocketAddr,
-    pub identity: PathBuf,
-    data: PathBuf,
-}
-
-pub fn actor_of(name: &str) -> String {
-    format!("https://{name}.example")
-}
-
-impl Site {
-    fn prepare(args: &Args, name: &'static str, data: &str, number: u16) -> Result<Self> {
-        let dir = std::path::absolute(&args.dir)?;
-        let identity = dir.join("identities").join(name);
-        if !identity.join(MANIFEST).exists() {
-            // One operator holds every key here, and grpcurl cannot sign.
-            let policy = Policy { validates: true, allow_unsigned: true };
-            let master = dir.join("master-keys").join(name).with_extension("key");
-            identity::create(actor_of(name).parse::<ActorId>()?, policy, &identity, &master)?;
-        }
-        Ok(Self {
-            name,
-            address: (Ipv4Addr::LOCALHOST, args.port + number).into(),
-            identity,
-            data: dir.join("data").join(data),
-        })
-    }
-
-    fn node_args(&self, log: &LogArgs) -> NodeArgs {
-        let (data, identity) = (self.data.clone(), self.identity.clone());
-        NodeArgs {
-            data,
-            identity,
-            tls_cert: None,
-            tls_key: None,
-            revocation: Vec::new(),
-            dial: DialArgs::default(),
-            log: log.clone(),
-        }
-    }
-
-    pub fn url(&self) -> String {
-        format!("http://{}", self.address)
-    }
-
-    fn context(&self) -> context::Context {
-        context::Context { servers: vec![self.url()], identity: self.identity.clone(), ..Default::default() }
-    }
-
-    pub async fn client(&self) -> Result<Client> {
-        Client::connect_to(self.context()).await
-    }
-}
 
 /// Saves a context for each organisation, and returns their names. It takes over from no context but one of its own.
 fn save_contexts(manager: &Site, replicas: &[Site]) -> Result<Vec<String>> {
@@ -140,9 +77,10 @@ pub async fn run(args: Args) -> Result<()> {
 
 async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Result<()> {
     private_dir(&args.dir).with_context(|| format!("cannot create {}", args.dir.display()))?;
-    let manager = Site::prepare(args, MANAGER, MANAGER, 0)?;
+    let manager = Site::prepare(&args.dir, MANAGER, MANAGER, args.port)?;
     let names = if args.demo { demo::ORGANISATIONS.to_vec() } else { vec!["vendor"; args.replicas.into()] };
-    let site = |(number, name)| Site::prepare(args, name, &format!("{name}-{number}"), number);
+    let site =
+        |(number, name): (u16, _)| Site::prepare(&args.dir, name, &format!("{name}-{number}"), args.port + number);
     let replicas = (1..).zip(names).map(site).collect::<Result<Vec<_>>>()?;
     let manager_args = case_manager::Args {
         node: manager.node_args(&args.log),
@@ -192,15 +130,6 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
         None => print_commands(&program, &manager, &replicas[0], &replicas[replicas.len() - 1]),
     }?;
     Ok(say!("\nReady.")?)
-}
-
-/// The command that sets `variable` to an `authorization` header.
-pub fn header_command(program: &Path, variable: &str, site: &Site, flags: &str) -> Result<String> {
-    Ok(format!(
-        r#"{variable}="authorization: Bearer $({} token --identity {}{flags})""#,
-        shell_word(program)?,
-        shell_word(&site.identity)?
-    ))
 }
 
 fn print_commands(program: &Path, manager: &Site, first: &Site, last: &Site) -> Result<()> {

@@ -1,23 +1,20 @@
 //! `caseledger embargo`.
 
 use anyhow::{Context, Result, bail};
-use caseledger_proto::{self as pb, InvitationKind};
+use caseledger_client::system::{now, random_uuid};
+use caseledger_proto::{self as pb, InvitationKind, convert::case_id};
 use caseledger_shared::{
-    chain::Time,
+    chain::{Time, parse_duration},
     refusal::plain,
-    serve::{
-        process::{now, random_uuid},
-        words::parse_duration,
-    },
 };
+use caseledger_views::effects;
 use serde_json::json;
 
 use crate::{
     case::describe_embargo,
-    client::{CaseArgs, Client, case_id},
-    effects,
     invitation::{invitations_to, only},
     output::Confirmation,
+    session::{CaseArgs, Session},
 };
 
 #[derive(clap::Args)]
@@ -158,7 +155,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Propose { case, end, terms, confirmation } => {
             let remedy = "--terms \"$(cat FILE)\" records what it holds";
             terms.iter().try_for_each(|terms| confirmation.ask_if_file_name(terms, remedy))?;
-            let (mut client, case, target) = case.open_current().await?;
+            let (client, case, target) = case.open_current().await?;
             let terms = terms.or_else(|| Some(case.embargo.as_ref().or(case.proposals.last())?.terms.clone()));
             let proposal =
                 pb::Embargo { end_time: end.to_string(), terms: terms.unwrap_or_default(), ..Default::default() };
@@ -169,7 +166,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Accept(version) => answer(version, "Accept", "Agreed to the embargo").await,
         Command::Reject(version) => answer(version, "Reject", "Turned down the embargo").await,
         Command::Activate { version, confirmation } => {
-            let (mut client, case, target) = version.case.open_current().await?;
+            let (client, case, target) = version.case.open_current().await?;
             let proposal = version.among(&case)?;
             let harms = harms_of_activating(&case, proposal);
             if !harms.is_empty() {
@@ -184,14 +181,14 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::Drop(version) => {
-            let (mut client, case, target) = version.case.open().await?;
+            let (client, case, target) = version.case.open().await?;
             let proposal = version.among(&case)?;
             client
                 .act(&target, &on("Reject", proposal), &format!("Dropped the proposal {}", describe_embargo(proposal)))
                 .await
         }
         Command::Withdraw(case) => {
-            let (mut client, case, target) = case.open().await?;
+            let (client, case, target) = case.open().await?;
             client
                 .act(
                     &target,
@@ -201,7 +198,7 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::End { case, confirmation } => {
-            let (mut client, case, target) = case.open_current().await?;
+            let (client, case, target) = case.open_current().await?;
             let embargo = case.embargo.as_ref().context("no embargo is in force")?;
             confirmation.ask(&format!(
                 "End the embargo on {:?}, which runs {}?{}",
@@ -219,7 +216,7 @@ fn on(verb: &str, embargo: &pb::Embargo) -> serde_json::Value {
 }
 
 async fn answer(version: Version, verb: &str, done: &str) -> Result<()> {
-    let mut client = Client::connect(&version.case.server).await?;
+    let client = Session::connect(&version.case.server).await?;
     let mut invitations = invitations_to(&client, InvitationKind::Embargo, Some(&version.case.case)).await?;
     // One that has answered a proposal is no longer asked, and may still change its mind.
     if invitations.is_empty() || !version.id.is_empty() {

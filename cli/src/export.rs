@@ -7,14 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use caseledger_proto::{self as pb, trust_client::TrustClient};
-use caseledger_shared::{
-    chain::Entry,
-    export::Line,
-    serve::{dial::Authorized, gossip::validation_from_wire},
-};
+use caseledger_client::dial::Authorized;
+use caseledger_proto::{self as pb, convert::validation_from_wire, trust_client::TrustClient};
+use caseledger_shared::{chain::Entry, verify::Line};
 
-use crate::{client::CaseArgs, output::progress};
+use crate::{output::progress, session::CaseArgs};
 
 /// How long to wait for the manager's signature on the last entry. Under load it comes within seconds.
 const SIGNATURE_WAIT_MAX: Duration = Duration::from_secs(15);
@@ -53,7 +50,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (client, case, _) = args.case.open().await?;
     let (seed, tail) =
         (case.seed.context("the node sent no seed")?, case.ledger_position.unwrap_or_default().log_index());
-    let (case_id, mut trust) = (seed.case_id.clone(), client.trust());
+    let (case_id, mut trust): (String, _) = (seed.case_id.clone(), client.trust());
     // The signatures are taken first, and the entries up to them, so that an export under load has no unsigned end.
     let signed = validations(&mut trust, &case_id, tail).await?;
     let last = signed.manager_signed_position.map_or(tail, |signed| signed.log_index().max(tail));

@@ -6,23 +6,25 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use caseledger_client::{
+    all_pages,
+    files::{
+        MANIFEST, REVOCATION, SIGNING_KEY, read_identity, read_key, read_manifest, write_identity, write_key,
+        write_manifest,
+    },
+    handshake::Proven,
+    system::{now, random},
+};
 use caseledger_proto::{self as pb, trust_client::TrustClient};
 use caseledger_shared::{
-    chain::ActorId,
-    serve::{
-        identity_files::{
-            MANIFEST, REVOCATION, SIGNING_KEY, read_identity, read_key, read_manifest, write_identity, write_key,
-            write_manifest,
-        },
-        process::{now, random},
-        words::parse_duration,
-    },
-    trust::{Identity, Manifest, Policy, Scope, SecretKey, TokenTerms},
+    chain::{ActorId, parse_duration},
+    identity::{Identity, Manifest, Policy, Scope, SecretKey, TokenTerms},
 };
 
 use crate::{
-    client::{Client, ServerArgs, all_pages, reach},
+    context::ServerArgs,
     output::{Confirmation, json, say, table},
+    session::Session,
 };
 
 /// Make and manage an actor's keys
@@ -162,7 +164,9 @@ pub async fn run(command: Command) -> Result<()> {
             )?)
         }
         Command::Publish { file, server } => {
-            let (manifest, (channel, url, _)) = (read_manifest(&file)?, reach(&server.resolve()?).await?);
+            let manifest = read_manifest(&file)?;
+            let config = server.resolve()?.config();
+            let (Proven { channel, .. }, url) = config.reach().await?;
             let answer = TrustClient::new(channel)
                 .submit_manifest(pb::SubmitManifestRequest { manifest_json: manifest.to_json() })
                 .await?;
@@ -182,7 +186,7 @@ pub async fn run(command: Command) -> Result<()> {
                 None => Ok(say!("{url} is a replica, and cannot say what came of it. Publish it to the manager too.")?),
             }
         }
-        Command::List(server) => list(&Client::connect(&server).await?).await,
+        Command::List(server) => list(&Session::connect(&server).await?).await,
     }
 }
 
@@ -200,9 +204,9 @@ impl Files {
     }
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &Session) -> Result<()> {
     let fetch = async |page_token| {
-        Ok(client.trust().list_manifests(pb::ListManifestsRequest { page_token }).await?.into_inner())
+        anyhow::Ok(client.trust().list_manifests(pb::ListManifestsRequest { page_token }).await?.into_inner())
     };
     let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
     if client.wants_json {

@@ -7,10 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use caseledger_shared::{
-    chain::Canonical,
-    serve::{MESSAGE_BYTES_MAX, identity_files::as_text},
-};
+use caseledger_client::files::as_text;
+use caseledger_proto::MESSAGE_BYTES_MAX;
+use caseledger_shared::json::Canonical;
 
 use crate::output::progress;
 

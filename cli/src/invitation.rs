@@ -1,14 +1,16 @@
 //! `caseledger invitation`.
 
 use anyhow::{Result, bail, ensure};
-use caseledger_proto::{self as pb, InvitationKind};
+use caseledger_client::all_pages;
+use caseledger_proto::{self as pb, InvitationKind, convert::case_id};
 use caseledger_shared::{chain::CaseId, refusal, refusal::plain};
 use serde_json::json;
 
 use crate::{
     case::{confirm_leaving, describe_embargo},
-    client::{Client, ServerArgs, all_pages, case_id},
+    context::ServerArgs,
     output::{Confirmation, json, say, short_id, table},
+    session::Session,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -48,19 +50,21 @@ pub enum Command {
     },
 }
 
-async fn all_invitations(client: &Client) -> Result<pb::ListInvitationsResponse> {
+async fn all_invitations(client: &Session) -> Result<pb::ListInvitationsResponse> {
     let fetch = async |page_token| {
-        Ok(client
-            .ledger()
-            .list_invitations(pb::ListInvitationsRequest { page_size: 1000, page_token })
-            .await?
-            .into_inner())
+        anyhow::Ok(
+            client
+                .ledger()
+                .list_invitations(pb::ListInvitationsRequest { page_size: 1000, page_token })
+                .await?
+                .into_inner(),
+        )
     };
     all_pages(fetch, |page| &mut page.next_page_token).await
 }
 
 /// The caller's invitations of one kind, in the case that `name` names if it is given.
-pub async fn invitations_to(client: &Client, kind: InvitationKind, name: Option<&str>) -> Result<Vec<pb::Invitation>> {
+pub async fn invitations_to(client: &Session, kind: InvitationKind, name: Option<&str>) -> Result<Vec<pb::Invitation>> {
     let mut invitations = all_invitations(client).await?.invitations;
     invitations.retain(|invitation| invitation.kind() == kind);
     if let Some(name) = name {
@@ -99,7 +103,7 @@ pub fn only(mut invitations: Vec<pb::Invitation>) -> Result<pb::Invitation> {
 
 pub async fn run(command: Command) -> Result<()> {
     match command {
-        Command::List(server) => list(&Client::connect(&server).await?).await,
+        Command::List(server) => list(&Session::connect(&server).await?).await,
         Command::Accept(choice) => answer(choice, true).await,
         Command::Decline(choice) => answer(choice, false).await,
         Command::Judge { verdict, choice, confirmation } => judge(choice, verdict, &confirmation).await,
@@ -107,7 +111,7 @@ pub async fn run(command: Command) -> Result<()> {
 }
 
 async fn answer(choice: Choice, is_accepted: bool) -> Result<()> {
-    let mut client = Client::connect(&choice.server).await?;
+    let client = Session::connect(&choice.server).await?;
     let of_kind = async |kind| invitations_to(&client, kind, choice.case.as_deref()).await;
     let mut invitations = of_kind(InvitationKind::Case).await?;
     if invitations.is_empty() {
@@ -137,7 +141,7 @@ async fn answer(choice: Choice, is_accepted: bool) -> Result<()> {
 }
 
 async fn judge(choice: Choice, verdict: Verdict, confirmation: &Confirmation) -> Result<()> {
-    let mut client = Client::connect(&choice.server).await?;
+    let client = Session::connect(&choice.server).await?;
     let invitation = only(invitations_to(&client, InvitationKind::FullCase, choice.case.as_deref()).await?)?;
     let request =
         pb::GetCaseRequest { case_id: invitation.case_id.clone(), min_position: invitation.floor, current: false };
@@ -151,7 +155,7 @@ async fn judge(choice: Choice, verdict: Verdict, confirmation: &Confirmation) ->
     client.act(&target, &json!({"type": verb, "object": invitation.id}), done).await
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &Session) -> Result<()> {
     let all = all_invitations(client).await?;
     if client.wants_json {
         return json(&all);

@@ -6,19 +6,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use caseledger_proto::{self as pb, submit_result::Outcome};
+use caseledger_proto::{self as pb, convert::refusal_of, submit_result::Outcome};
 use caseledger_shared::{
     case::Role,
     chain::ActorId,
     refusal::{Refusal, plain},
-    serve::words::{some_names, standing},
 };
+use caseledger_views::words::{some_names, standing};
 use serde_json::json;
 
 use crate::{
-    client::{CaseArgs, Client},
     input,
     output::{Confirmation, json, say},
+    session::CaseArgs,
 };
 
 /// As a case's owner, invite actors to it
@@ -91,7 +91,7 @@ pub async fn run(args: Args) -> Result<()> {
     args.confirmation.ask_if_file_name(&args.message, "--message \"$(cat FILE)\" records what it holds")?;
     let listed = args.file.as_deref().map(read_actors).transpose()?.unwrap_or_default();
     ensure!(!listed.is_empty() || !args.actors.is_empty(), "the file names no actor");
-    let (mut client, case, target) = args.case.open_current().await?;
+    let (client, case, target) = args.case.open_current().await?;
     let actors = choose(&args, listed, &case)?;
     let roles: Vec<_> = args.role.iter().map(Role::to_string).collect();
     let invite = |actor| {
@@ -100,17 +100,15 @@ pub async fn run(args: Args) -> Result<()> {
             &json!({"type": "Invite", "object": actor, "roles": roles, "content": args.message}).to_string(),
         )
     };
-    let acts = actors.iter().map(invite).collect::<Result<Vec<_>>>()?;
-    let send = async |client: &Client| {
-        let requests: Vec<_> = acts.chunks(100).map(|acts| pb::SubmitStreamRequest { acts: acts.to_vec() }).collect();
-        let (mut responses, mut results) =
-            (client.ledger().submit_stream(tokio_stream::iter(requests)).await?.into_inner(), Vec::new());
-        while let Some(response) = responses.message().await? {
-            results.extend(response.results);
-        }
-        Ok(tonic::Response::new(pb::SubmitStreamResponse { results }))
-    };
-    let response = client.retrying(send).await?;
+    let acts = actors.iter().map(invite).collect::<Result<Vec<_>, _>>()?;
+    let mut response = pb::SubmitStreamResponse::default();
+    for sent in futures_util::future::join_all(acts.iter().map(|act| client.send(act))).await {
+        let outcome = match sent {
+            Ok(receipt) => Outcome::Receipt(receipt),
+            Err(status) => Outcome::Refusal(refusal_of(&status).ok_or(status)?.into()),
+        };
+        response.results.push(pb::SubmitResult { outcome: Some(outcome) });
+    }
     let mut refusals = Vec::new();
     for (actor, result) in actors.iter().zip(&response.results) {
         match &result.outcome {

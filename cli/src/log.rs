@@ -7,20 +7,21 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use caseledger_proto as pb;
+use caseledger_client::{Event, Replay, is_passing};
+use caseledger_proto::{self as pb, convert::case_id};
 use caseledger_shared::{
     case::{Content, Semantic},
     chain::Entry,
-    export::Line,
     refusal::plain,
-    serve::{dial::redial_waits, summary::Summary, words::short_time},
+    verify::Line,
 };
-use tokio::time::{sleep, timeout};
-use tonic::Status;
+use caseledger_views::{timeline::Summary, words::short_time};
+use tokio::{sync::Notify, time::timeout};
+use tonic::Code;
 
 use crate::{
-    client::{CaseArgs, Client, is_passing},
     output::{say, say_json},
+    session::{CaseArgs, Session},
 };
 
 const LAST_DEFAULT: u32 = 50;
@@ -67,19 +68,17 @@ fn show(entry: &Entry, case: &pb::Case) -> Result<()> {
     Ok(text.lines().try_for_each(|line| say!("       | {}", plain(line)))?)
 }
 
-/// Shows entries until the replay ends, and keeps `after` at the last.
-async fn replay(client: &Client, request: &mut pb::ReplayRequest, case: &mut pb::Case) -> Result<()> {
-    let mut pages = client.ledger().replay(request.clone()).await?.into_inner();
-    while let Some(page) = pages.message().await? {
-        for entry in page.entries {
-            let entry = Entry::try_from(entry)?;
-            let is_news = case.ledger_position.as_ref().is_none_or(|tail| tail.log_index() < entry.index);
-            if is_news && !client.wants_json && entry.semantic_type.parse().is_ok_and(Semantic::changes_state) {
-                *case = client.get_case(&request.case_id, false).await?.into_inner();
+async fn show_all(client: &Session, entries: Vec<Entry>, case: &mut pb::Case) -> Result<()> {
+    for entry in entries {
+        let is_news = case.ledger_position.as_ref().is_none_or(|tail| tail.log_index() < entry.index);
+        if is_news && !client.wants_json && entry.semantic_type.parse().is_ok_and(Semantic::changes_state) {
+            match client.get_case(&entry.case.to_string(), false).await {
+                // The entry is shown all the same, in fewer words.
+                Err(status) if is_passing(&status) => {}
+                newer => *case = newer?,
             }
-            request.after = Some(entry.position().into());
-            if client.wants_json { show_json(entry) } else { show(&entry, case) }?;
         }
+        if client.wants_json { show_json(entry) } else { show(&entry, case) }?;
     }
     Ok(())
 }
@@ -96,40 +95,52 @@ impl Warnings {
         self.0 = warnings;
     }
 
-    async fn check(&mut self, client: &Client, case_id: &str) -> Result<()> {
-        let answer = timeout(CHECK_INTERVAL, client.get_case(case_id, false)).await;
-        self.set(answer.map_err(|_| Status::unavailable("the node does not answer"))??.into_inner().warnings);
-        Ok(())
-    }
-
-    async fn keep_checking(&mut self, client: &Client, case_id: &str) -> Result<()> {
+    /// Asks the node how the case stands: now and then, and at once when `changed` says so.
+    async fn keep_checking(&mut self, client: &Session, case_id: &str, changed: &Notify) -> Result<()> {
         loop {
-            sleep(CHECK_INTERVAL).await;
-            self.check(client, case_id).await?;
+            _ = timeout(CHECK_INTERVAL, changed.notified()).await;
+            self.set(match timeout(CHECK_INTERVAL, client.get_case(case_id, false)).await {
+                Ok(Ok(case)) => case.warnings,
+                Ok(Err(status)) if !is_passing(&status) => return Err(status.into()),
+                // The replay is about to make a new token.
+                Ok(Err(status)) if status.code() == Code::Unauthenticated => continue,
+                _ => vec![format!(
+                    "{} does not serve the case, so new entries are not shown. Trying again.",
+                    client.url()
+                )],
+            });
         }
     }
 }
 
-async fn follow(mut client: Client, mut request: pb::ReplayRequest, mut case: pb::Case) -> Result<()> {
-    let (case_id, mut warnings) = (request.case_id.clone(), Warnings(case.warnings.clone()));
-    let mut waits = redial_waits();
-    loop {
-        let ended = tokio::select! {
-            ended = replay(&client, &mut request, &mut case) => ended,
-            failed = warnings.keep_checking(&client, &case_id) => failed,
-        };
-        if !ended.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(is_passing)) {
-            return ended;
+async fn follow(client: &Session, mut replay: Replay, mut case: pb::Case) -> Result<()> {
+    let id = case_id(&case).to_owned();
+    let mut warnings = Warnings(case.warnings.clone());
+    let changed = Notify::new();
+    let showing = async {
+        let mut interruptions = 0;
+        while let Some(event) = replay.next().await? {
+            match event {
+                Event::Entries(entries) => {
+                    if std::mem::take(&mut interruptions) > 0 {
+                        changed.notify_one();
+                    }
+                    show_all(client, entries, &mut case).await?;
+                }
+                Event::Interrupted(_) => {
+                    interruptions += 1;
+                    // A token that has run out, or one of several nodes that has gone, is no outage.
+                    if interruptions == 2 {
+                        changed.notify_one();
+                    }
+                }
+            }
         }
-        sleep(waits.next().unwrap_or_default()).await;
-        // A token that has run out, or one of several nodes that has gone, is no outage.
-        _ = timeout(CHECK_INTERVAL, client.reconnect()).await;
-        if warnings.check(&client, &case_id).await.is_err() {
-            warnings.set(vec![format!(
-                "{} does not serve the case, so new entries are not shown. Trying again.",
-                client.url
-            )]);
-        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = showing => ended,
+        failed = warnings.keep_checking(client, &id, &changed) => failed,
     }
 }
 
@@ -142,9 +153,17 @@ pub async fn run(args: Args) -> Result<()> {
     if after.is_some() && args.last.is_none() {
         eprintln!("Earlier entries are left out; --all shows them.");
     }
-    let after = after.map(|index| pb::LedgerPosition { log_index: Some(index), entry_hash: String::new() });
-    let mut request = pb::ReplayRequest { case_id: target.id, after, follow: args.follow, exact: true, limit: 0 };
-    if args.follow { follow(client, request, case).await } else { replay(&client, &mut request, &mut case).await }
+    let mut replay = client.replay(&target.id, after, args.follow);
+    if args.follow {
+        return follow(&client, replay, case).await;
+    }
+    while let Some(event) = replay.next().await? {
+        match event {
+            Event::Entries(entries) => show_all(&client, entries, &mut case).await?,
+            Event::Interrupted(status) => return Err(status.into()),
+        }
+    }
+    Ok(())
 }
 
 /// Write out the content of one entry: a note's or a report's text, or an attached file

@@ -1,15 +1,18 @@
-//! The `caseledger` command.
+//! `caseledger`: the command for people and scripts. `docs/cli.md` is its manual.
+//!
+//! Each file is one command, or one family of them. They share `session` (the connection, and finding a case by its name),
+//! `context` (which node, and as whom), `input` and `output`. Results go to standard output, and questions and warnings to
+//! standard error. A command that would do lasting harm asks first.
+//!
+//! It leaves out signing and retrying (`caseledger-client`), wording a case (`caseledger-views`) and every rule.
 
 mod actor;
 mod acts;
-mod audit;
 mod case;
 mod check;
-mod client;
 mod context;
 mod demo;
 mod dev;
-mod effects;
 mod embargo;
 mod export;
 mod identity;
@@ -22,11 +25,14 @@ mod node;
 mod open;
 mod output;
 mod recovery;
+mod session;
+mod site;
 mod verify;
 
 use std::{io, process::ExitCode};
 
 use anyhow::Result;
+use caseledger_proto::convert::code_of;
 use caseledger_shared::refusal::{Refusal, plain};
 use clap::{CommandFactory, Parser, Subcommand};
 use tonic::{Code, Status};
@@ -142,7 +148,7 @@ async fn main() -> ExitCode {
     let code = error
         .downcast_ref::<Status>()
         .map(Status::code)
-        .or(error.downcast_ref::<Refusal>().map(|refusal| refusal.reason.code()));
+        .or(error.downcast_ref::<Refusal>().map(|refusal| code_of(refusal.reason)));
     ExitCode::from(match code {
         Some(Code::NotFound) => 3,
         Some(Code::Unauthenticated | Code::PermissionDenied) => 4,

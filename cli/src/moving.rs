@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use case_manager::postgres::{Moved, Postgres};
-use caseledger_shared::serve::dial::DialArgs;
+use caseledger_client::dial::DialArgs;
 
 use crate::{
     check::verified,

@@ -1,14 +1,17 @@
 //! How nodes are doing: `caseledger node`, `caseledger peers` and `caseledger health`.
 
 use anyhow::Result;
+use caseledger_client::{all_pages, handshake::Proven};
 use caseledger_proto as pb;
-use caseledger_shared::{chain::ActorId, refusal::plain, serve::words::short_time};
+use caseledger_shared::{chain::ActorId, refusal::plain};
+use caseledger_views::words::{counted, short_time};
 use tonic::{Code, Status};
 
 use crate::{
-    client::{CaseArgs, Client, ServerArgs, all_pages, reach},
-    output::{Confirmation, condition, counted, index, json, say, short_id, table},
+    context::ServerArgs,
+    output::{Confirmation, condition, index, json, say, short_id, table},
     recovery,
+    session::{CaseArgs, Session, only_at},
 };
 
 /// See how a node is doing, and settle what it cannot settle itself
@@ -40,20 +43,10 @@ pub enum Command {
     },
 }
 
-/// Says what a call needs if the node is of the other kind.
-pub fn only_at(kind: &'static str) -> impl Fn(Status) -> anyhow::Error {
-    move |status| match status.code() {
-        Code::Unimplemented => {
-            anyhow::anyhow!("only a {kind} answers this; name one with --context, or with --server and --audience")
-        }
-        _ => status.into(),
-    }
-}
-
 pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Status { all, server } => {
-            let client = Client::connect(&server).await?;
+            let client = Session::connect(&server).await?;
             match client.replica_status("", !all).await {
                 Err(error) if error.downcast_ref().map(Status::code) == Some(Code::Unimplemented) => {
                     manager_status(&client).await
@@ -75,7 +68,7 @@ pub async fn run(command: Command) -> Result<()> {
             Ok(say!("The replica follows the manager again. `caseledger export` still has the evidence.")?)
         }
         Command::Forget { actor, confirmation, server } => {
-            let client = Client::connect(&server).await?;
+            let client = Session::connect(&server).await?;
             confirmation.ask(&format!(
                 "Go on without {actor}? A rollback that only its replicas could show will go unnoticed."
             ))?;
@@ -86,22 +79,22 @@ pub async fn run(command: Command) -> Result<()> {
     }
 }
 
-async fn manager_status(client: &Client) -> Result<()> {
+async fn manager_status(client: &Session) -> Result<()> {
     let status = client.manager().get_manager_status(pb::GetManagerStatusRequest {}).await?.into_inner();
     if client.wants_json {
         return json(&status);
     }
     let pb::GetManagerStatusResponse { links, rejects, replays, reseeds, faults } = status;
-    say!("The manager at {} has {}.", client.url, counted(links.into(), "link", "links"))?;
+    say!("The manager at {} has {}.", client.url(), counted(links.into(), "link", "links"))?;
     Ok(say!("Since its start: {rejects} Rejects, {replays} replays, {reseeds} re-seeds, {faults} faults.")?)
 }
 
-fn replica_status(client: &Client, status: pb::GetStatusResponse) -> Result<()> {
+fn replica_status(client: &Session, status: pb::GetStatusResponse) -> Result<()> {
     if client.wants_json {
         return json(&status);
     }
     let link = status.link().as_str_name().trim_start_matches("LINK_STATE_").to_lowercase();
-    say!("The replica {} at {} is {link}. {}", plain(&status.node_id), client.url, plain(&status.link_error))?;
+    say!("The replica {} at {} is {link}. {}", plain(&status.node_id), client.url(), plain(&status.link_error))?;
     if !status.clock_warning.is_empty() {
         say!("Warning: {}.", plain(&status.clock_warning))?;
     }
@@ -130,8 +123,9 @@ pub struct PeersArgs {
 pub async fn peers(args: PeersArgs) -> Result<()> {
     let (client, _, target) = args.case.open().await?;
     let request = |page_token| pb::ListPeersRequest { case_id: target.id.clone(), page_token };
-    let fetch =
-        async |token| Ok(client.manager().list_peers(request(token)).await.map_err(only_at("manager"))?.into_inner());
+    let fetch = async |token| {
+        anyhow::Ok(client.manager().list_peers(request(token)).await.map_err(only_at("manager"))?.into_inner())
+    };
     let all = all_pages(fetch, |page| &mut page.next_page_token).await?;
     if client.wants_json {
         return json(&all);
@@ -162,7 +156,8 @@ pub struct HealthArgs {
 }
 
 pub async fn health(args: HealthArgs) -> Result<()> {
-    let (channel, url, shown) = reach(&args.server.resolve()?).await?;
+    let config = args.server.resolve()?.config();
+    let (Proven { channel, manifest: shown }, url) = config.reach().await?;
     let answer = tonic_health::pb::health_client::HealthClient::new(channel)
         .check(tonic_health::pb::HealthCheckRequest::default())
         .await?;

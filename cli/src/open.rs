@@ -3,13 +3,10 @@
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use caseledger_proto as pb;
+use caseledger_proto::{self as pb, convert::case_id};
 use caseledger_shared::refusal::plain;
 
-use crate::{
-    client::{Client, ServerArgs, case_id},
-    output::say,
-};
+use crate::{context::ServerArgs, output::say, session::Session};
 
 /// Sign a browser in to the node's read-only pages, for an hour
 #[derive(clap::Args)]
@@ -25,13 +22,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let client = Client::connect(&args.server).await?;
+    let client = Session::connect(&args.server).await?;
     let case = match &args.case {
         Some(name) => format!("&case={}", case_id(&client.case(name).await?)),
         None => String::new(),
     };
     let code = client.ledger().create_sign_in(pb::CreateSignInRequest {}).await?.into_inner().code;
-    let link = format!("{}/sign-in?code={}{case}", client.url.trim_end_matches('/'), plain(&code));
+    let link = format!("{}/sign-in?code={}{case}", client.url().trim_end_matches('/'), plain(&code));
     say!("{link}")?;
     let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
     if !args.print && Command::new(opener).arg(&link).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_err() {

@@ -110,10 +110,6 @@ pub fn index(position: &Option<pb::LedgerPosition>) -> String {
     position.as_ref().map_or("-".into(), |position| position.log_index().to_string())
 }
 
-pub fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}
-
 pub fn condition(case: &pb::CaseStatus) -> &'static str {
     case.state().as_str_name().trim_start_matches("CASE_CONDITION_")
 }

@@ -3,17 +3,15 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use caseledger_client::system::now;
 use caseledger_proto as pb;
-use caseledger_shared::{
-    chain::CaseId,
-    refusal::plain,
-    serve::{process::now, words::short_time},
-};
+use caseledger_shared::{chain::CaseId, refusal::plain};
+use caseledger_views::words::short_time;
 
 use crate::{
-    client::{Client, ServerArgs},
-    node::only_at,
+    context::ServerArgs,
     output::{Confirmation, index, json, say, short_id, table},
+    session::{Session, only_at},
 };
 
 /// See what a manager waits for after a start or a restore, and end the wait
@@ -53,8 +51,11 @@ pub enum Command {
 }
 
 /// A manager whose database has just been restored needs a moment to find it again.
-async fn status(client: &mut Client) -> Result<pb::RecoveryStatus> {
-    let status = client.retrying(async |client| client.manager().get_recovery(pb::GetRecoveryRequest {}).await).await;
+async fn status(client: &Session) -> Result<pb::RecoveryStatus> {
+    let status = client
+        .retrying(async || Ok(client.manager().get_recovery(pb::GetRecoveryRequest {}).await?.into_inner()))
+        .await
+        .map_err(anyhow::Error::from);
     status.map_err(|error| error.downcast().map_or_else(|other| other, only_at("manager")))
 }
 
@@ -63,8 +64,8 @@ pub async fn run(command: Command) -> Result<()> {
     | Command::Accept { server, .. }
     | Command::Release { server, .. }
     | Command::ConfirmClock { server, .. }) = &command;
-    let mut client = Client::connect(server).await?;
-    let before = status(&mut client).await?;
+    let client = Session::connect(server).await?;
+    let before = status(&client).await?;
     let after = match command {
         Command::Status(_) => before,
         Command::Accept { case, confirmation, .. } => {

@@ -2,16 +2,21 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::File,
     io::BufRead,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use caseledger_shared::{chain::ActorId, export::Line, serve::identity_files::read_manifest, trust::PublicKey};
+use caseledger_client::files::read_manifest;
+use caseledger_shared::{
+    chain::ActorId,
+    identity::PublicKey,
+    verify::{Audit, Checked, Line},
+};
 use rayon::prelude::*;
 
 use crate::{
-    audit::{Audit, Checked},
     input,
     output::{say, table},
 };
@@ -67,8 +72,8 @@ fn next_chunk(reader: &mut dyn BufRead, number: &mut u64) -> Result<Vec<(u64, St
 }
 
 /// Returns the audit, and the number of the last line that held an entry.
-fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<(Audit, u64)> {
-    let (mut audit, mut number, mut last_entry) = (None::<Audit>, 0, 0);
+fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<(Audit<File>, u64)> {
+    let (mut audit, mut number, mut last_entry) = (None::<Audit<File>>, 0, 0);
     loop {
         let chunk = next_chunk(reader, &mut number)?;
         if chunk.is_empty() {
@@ -85,7 +90,8 @@ fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<
             let taken = line.and_then(|line| match (&mut audit, line) {
                 (Some(audit), line) => audit.take(line),
                 (None, Checked::Other(ref line)) if let Line::Seed(seed) = &**line => {
-                    Audit::new(seed.clone(), floors.clone()).map(|new| audit = Some(new))
+                    let scratch = tempfile::tempfile().context("cannot make a temporary file");
+                    scratch.map(|scratch| audit = Some(Audit::new(seed.clone(), floors.clone(), scratch)))
                 }
                 (None, _) => bail!("an export starts with its CaseSeed"),
             });
@@ -121,7 +127,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn report(audit: &Audit, pins: &BTreeSet<(ActorId, PublicKey)>) -> std::io::Result<()> {
+fn report(audit: &Audit<File>, pins: &BTreeSet<(ActorId, PublicKey)>) -> std::io::Result<()> {
     let tail = audit.tail;
     say!(
         "{}: {} entries follow the chain and the case's rules. The tail is {}.\n",

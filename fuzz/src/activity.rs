@@ -5,11 +5,12 @@
 use std::sync::LazyLock;
 
 use caseledger_shared::{
-    case::{Act, CaseState, Context, Draft, Summary},
+    case::{Act, CaseState, Context, Draft},
     chain::{Entry, EntryFields},
-    export::Line,
     refusal::Result,
+    verify::Line,
 };
+use caseledger_views::timeline::Summary;
 
 static CASE: LazyLock<(CaseState, Entry)> = LazyLock::new(|| {
     let mut lines = include_str!("export.jsonl").lines().map(|line| Line::parse(line).unwrap());
@@ -38,7 +39,7 @@ fn admit(state: &mut CaseState, last: &Entry, seat: usize, text: &str) -> Result
         payload: draft.activity,
     };
     let (entry, before) = (fields.seal(), state.clone());
-    Summary::of(&entry);
+    Summary::of(&entry, &Default::default());
     // What the manager admits, a replica reads the same way.
     let applied = state.apply(&Act::of_entry(&entry).unwrap(), Context { entry: &entry, stamp_is_held: true });
     assert!(applied.is_ok() || *state == before);

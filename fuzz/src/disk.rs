@@ -1,1 +1,1 @@
-../../tests/tests/simulation/disk.rs
+../../tests/src/memory.rs

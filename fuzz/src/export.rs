@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use caseledger_shared::export::Line;
+use caseledger_shared::verify::Line;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(line) = Line::parse(text) {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use caseledger_shared::trust::{Grant, UncheckedManifest};
+use caseledger_shared::identity::{Grant, UncheckedManifest};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     _ = Grant::issuer(text);

@@ -7,8 +7,7 @@ mod disk;
 
 use std::sync::Arc;
 
-use caseledger_shared::store::{Store, Tuning};
-use disk::{FakeDisk, FakeIndex};
+use caseledger_ledger::{CaseStore, Tuning};
 
 /// Puts each record's checksum right, so that what is inside it is reached. Its batch then reads as damaged, and is
 /// salvaged.
@@ -30,15 +29,23 @@ fn reseal(mut bytes: &mut [u8]) -> Option<()> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for is_resealed in [false, true] {
-        let (disk, mut bytes) = (Arc::new(FakeDisk::default()), bytes.to_vec());
+        let (disk, mut bytes) = (Arc::new(disk::FakeDisk::default()), bytes.to_vec());
         if is_resealed {
             reseal(&mut bytes);
         }
         disk.0.lock().segments.insert(0, (bytes, 0));
-        let Ok(mut store) = Store::open(disk, Arc::new(FakeIndex::default()), Tuning::default()) else { continue };
+        let Ok(mut store) = CaseStore::open(disk, Arc::new(disk::FakeIndex::default()), Tuning::default()) else {
+            continue;
+        };
         for case in store.case_ids().unwrap() {
             for index in 0..=store.case(case).unwrap().unwrap().tail.index {
-                assert!(store.entry(case, index).iter().all(|entry| (entry.case, entry.index) == (case, index)));
+                assert!(
+                    store
+                        .unfiltered()
+                        .entry(case, index)
+                        .iter()
+                        .all(|entry| (entry.case, entry.index) == (case, index))
+                );
             }
         }
     }

@@ -1,12 +1,15 @@
 //! The busiest messages, kept encoded. A node adds or takes one item at a time, and so never holds a few thousand
 //! small allocations that have long left the processor's cache. On the wire nothing differs.
 
+use caseledger_shared::refusal::Result;
 use prost::{
     DecodeError, Message,
     bytes::{Buf, BufMut},
     encoding::{self, DecodeContext, WireType},
 };
 use tonic::Status;
+
+use crate::fields::{decode_bounded, next_field};
 
 /// The field that holds the list in each of these messages.
 const ITEMS: u32 = 1;
@@ -38,22 +41,12 @@ impl Packed {
                 };
                 at = self.0.len() - rest.len();
                 if let (ITEMS, Some(item)) = (tag, content) {
-                    return Some(crate::codec::decode(item));
+                    return Some(decode_bounded(item));
                 }
             }
             None
         })
     }
-}
-
-/// Takes a field off the front: its number, and its content if it is a message, a string or bytes.
-pub(crate) fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u32, Option<&'a [u8]>)> {
-    let (tag, kind) = encoding::decode_key(bytes).ok()?;
-    if kind != WireType::LengthDelimited {
-        return encoding::skip_field(kind, tag, bytes, DecodeContext::default()).ok().map(|()| (tag, None));
-    }
-    let length = encoding::decode_varint(bytes).ok()?.try_into().ok()?;
-    Some((tag, Some(bytes.split_off(..length)?)))
 }
 
 impl Message for Packed {

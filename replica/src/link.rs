@@ -3,18 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use caseledger_proto::{self as pb, node::case_manager_client::CaseManagerClient};
-use caseledger_shared::{
-    chain::ActorId,
-    protocol::ToManager,
-    refusal,
-    refusal::Refusal,
-    serve::{
-        MESSAGE_BYTES_MAX,
-        dial::{Authorized, DIAL_TIMEOUT, redial_waits, status_error},
-        link_wire::{down_from_wire, up_to_wire},
-    },
+use caseledger_client::dial::{Authorized, redial_waits, status_error};
+use caseledger_ledger::LogOnce;
+use caseledger_proto::{
+    self as pb, MESSAGE_BYTES_MAX,
+    convert::{down_from_wire, up_to_wire},
+    node::case_manager_client::CaseManagerClient,
 };
+use caseledger_shared::{chain::ActorId, messages::ToManager, refusal, refusal::Refusal, timing::DIAL_TIMEOUT};
 use tokio::{
     sync::{mpsc, watch},
     task::spawn_blocking,
@@ -70,12 +66,16 @@ impl Link {
     }
 
     pub async fn keep_up(&self, endpoints: &[Endpoint]) {
-        let (node, mut waits, mut first, mut last_failure) = (&self.dialler.node, redial_waits(), 0, None);
+        let node = &self.dialler.node;
+        let mut waits = redial_waits();
+        let mut first = 0;
+        let mut last_failure = LogOnce::default();
+        let mut was_down = false;
         loop {
             let began = Instant::now();
             let failure = match self.connect_any(endpoints, &mut first).await {
                 Ok(connection) => {
-                    if last_failure.is_some() {
+                    if was_down {
                         tracing::info!("the link to the manager is up");
                     }
                     self.line.send_replace(Line::Up(connection.manager.channel.clone()));
@@ -87,9 +87,11 @@ impl Link {
                         ended => {
                             // Acts in flight wait for the next link, which usually comes at once.
                             tracing::debug!(?ended, "the link to the manager has ended");
-                            node.step(|replica, _| replica.link_closed(None));
+                            node.peek(|replica, _| replica.role().link_closed(None));
                             self.line.send_replace(Line::Connecting);
-                            (waits, last_failure) = (redial_waits(), None);
+                            waits = redial_waits();
+                            was_down = false;
+                            last_failure.clear();
                             continue;
                         }
                     }
@@ -97,10 +99,11 @@ impl Link {
                 Err(failure) => failure,
             };
             let failure = format!("{failure:#}");
-            if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
+            was_down = true;
+            if last_failure.is_new(&failure) {
                 tracing::warn!("no link to the manager, and trying again: {failure}");
             }
-            node.step(|replica, _| replica.link_closed(Some(failure.clone())));
+            node.peek(|replica, _| replica.role().link_closed(Some(failure.clone())));
             self.line.send_replace(Line::Down(failure));
             sleep(waits.next().unwrap_or_default()).await;
         }
@@ -133,12 +136,12 @@ impl Link {
     async fn converse(&self, Connection { manager, requests, mut responses }: Connection) -> Result<()> {
         let node = &self.dialler.node;
         let reopened = node.reopened();
-        let hello = node.step(|replica, now| replica.link_opened(now))?;
+        let hello = node.peek(|replica, now| replica.role().link_opened(now))?;
         requests.send(pb::SyncRequest { hello: Some(hello.into()), messages: Vec::new() }).await?;
         let sending = async {
             loop {
                 let room = requests.reserve().await?;
-                let mut messages = node.poll(|replica, now, waker| replica.poll_link(now, waker)).await?;
+                let mut messages = node.poll(|replica, now, waker| replica.role().poll_link(now, waker)).await?;
                 let (own, acts) = (manager.own.clone(), messages.iter().map(ToManager::act_count).sum::<usize>());
                 let sign = move || {
                     messages.iter_mut().for_each(|message| message.sign(own.key()));
@@ -156,11 +159,10 @@ impl Link {
                     .peekable();
                 while arrived.peek().is_some() {
                     let messages = arrived.by_ref().take(MESSAGES_AT_ONCE).collect::<Result<Vec<_>>>()?;
-                    node.write(|replica, now| {
+                    node.apply(|replica, now| {
                         messages.into_iter().try_for_each(|message| replica.handle(message, now))
                     })
-                    .await?
-                    .0?;
+                    .await?;
                     // Acts that wait to be signed, or to leave, must not wait for all of these.
                     tokio::task::yield_now().await;
                 }

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use caseledger_shared::serve::process::run_service;
+use caseledger_node::process::run_service;
 use clap::Parser;
 
 #[global_allocator]

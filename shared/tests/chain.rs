@@ -1,6 +1,9 @@
 //! The canonical form and the two hashes.
 
-use caseledger_shared::chain::{Canonical, EntryFields, Seed, Time};
+use caseledger_shared::{
+    chain::{EntryFields, Seed, Time},
+    json::{Canonical, Json},
+};
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::Value;
 
@@ -84,7 +87,7 @@ fn respell(value: &Value) -> String {
     }
 }
 
-fn rebuild(json: caseledger_shared::chain::Json<'_>) -> Value {
+fn rebuild(json: Json<'_>) -> Value {
     match (json.object(), json.array(), json.string()) {
         (Some(object), ..) => {
             Value::Object(object.members().map(|(name, value)| (name.into(), rebuild(value))).collect())

@@ -1,13 +1,11 @@
 //! A gRPC client with the steps that tests take again and again. A step that returns no `Result` must succeed.
 
+use caseledger_client::dial::{Authorized, authorized};
 use caseledger_proto::{
     self as pb, case_manager_client::CaseManagerClient, deliver_request::Item, ledger_client::LedgerClient,
     replica_client::ReplicaClient, submit_request::Body, submit_result::Outcome, trust_client::TrustClient,
 };
-use caseledger_shared::{
-    chain::Position,
-    serve::dial::{Authorized, authorized},
-};
+use caseledger_shared::{chain::Position, refusal::Result};
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use tonic::{Code, Status, transport::Channel};

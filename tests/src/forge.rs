@@ -1,13 +1,13 @@
 //! Entries that no manager wrote, with hashes that are right.
 
-use caseledger_proto::{self as pb, case_ledger_entry::Payload};
+use caseledger_proto::{self as pb, case_ledger_entry::Payload, convert::entry_to_wire};
 use caseledger_shared::{
-    chain::{Canonical, Entry, EntryFields, Position},
-    serve::wire::entry_to_wire,
+    chain::{Entry, EntryFields, Position},
+    json::Canonical,
 };
 use serde_json::{Value, json};
 
-use crate::{Client, note};
+use crate::client::{Client, note};
 
 /// The entry that follows `after` with this activity, completed as a node would.
 pub fn forge(

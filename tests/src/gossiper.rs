@@ -1,16 +1,16 @@
 //! One end of `Gossip`, played by a test.
 
-use caseledger_proto::{self as pb, gossip_message::Kind};
+use caseledger_proto::{self as pb, convert::validation_to_wire, gossip_message::Kind};
 use caseledger_shared::{
     chain::{Position, Seed},
-    serve::gossip::validation_to_wire,
-    trust::{Identity, Manifest, UncheckedManifest},
+    identity::{Identity, Manifest, UncheckedManifest},
+    refusal::Result,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::{Client, soon};
+use crate::{client::Client, soon};
 
 /// A singleton, or a batch.
 pub fn manifests<'a>(all: impl IntoIterator<Item = &'a UncheckedManifest>) -> Kind {

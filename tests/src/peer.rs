@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
+use caseledger_client::system::random_uuid;
 use caseledger_proto::{self as pb, manager_message::Kind as Down, replica_message::Kind as Up};
-use caseledger_shared::{chain::Position, serve::process::random_uuid};
+use caseledger_shared::{chain::Position, refusal::Result};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
-use crate::{Client, soon};
+use crate::{client::Client, soon};
 
 pub struct Peer {
     pub node: String,

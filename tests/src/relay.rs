@@ -2,8 +2,8 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use caseledger_proto::{self as pb, Codec};
-use caseledger_shared::serve::MESSAGE_BYTES_MAX;
+use caseledger_proto::{self as pb, MESSAGE_BYTES_MAX};
+use caseledger_shared::refusal::Result;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use prost::Message;
@@ -16,7 +16,7 @@ use tonic::{
 };
 use tower::{ServiceExt, service_fn};
 
-use crate::Port;
+use crate::process::Port;
 
 type Filter<T> = Box<dyn FnMut(&mut T) + Send>;
 
@@ -159,11 +159,12 @@ where
             let mut client = tonic::client::Grpc::new(upstream).max_decoding_message_size(MESSAGE_BYTES_MAX);
             client.ready().await.map_err(|_| Status::unavailable("no upstream"))?;
             let request = request.map(|source| tokio_stream::StreamExt::map_while(up.pass(source), Result::ok));
-            let response: Response<Streaming<Down>> = client.streaming(request, path, Codec::default()).await?;
+            let response: Response<Streaming<Down>> =
+                client.streaming(request, path, pb::ClientCodec::default()).await?;
             Ok(response.map(|source| down.pass(source)))
         }
     });
-    tonic::server::Grpc::new(Codec::default())
+    tonic::server::Grpc::new(pb::ClientCodec::default())
         .max_decoding_message_size(MESSAGE_BYTES_MAX)
         .streaming(forward, request)
         .await

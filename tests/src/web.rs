@@ -1,13 +1,13 @@
 //! A node's pages and metrics, fetched without a browser.
 
 use caseledger_proto as pb;
-use caseledger_shared::trust::Scope;
+use caseledger_shared::{identity::Scope, refusal::Result};
 use http::{Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use crate::{Client, Node, Org};
+use crate::{client::Client, org::Org, process::Node};
 
 /// What a signed-in browser holds.
 pub struct Session {

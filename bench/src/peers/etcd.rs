@@ -6,8 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use caseledger_proto::Codec;
-use caseledger_shared::serve::dial::DialArgs;
+use caseledger_client::dial::DialArgs;
+use caseledger_proto as pb;
 use futures_util::future::try_join_all;
 use prost::Message;
 use rustix::process::Signal;
@@ -15,7 +15,7 @@ use tonic::{Request, client::Grpc, transport::Channel};
 
 use super::{Servers, poll};
 use crate::{
-    contest::{CASES, Log, Shape, Writer, shape},
+    load::{CASES, Log, Shape, Writer, shape},
     payload::{ANY_STAMP, act},
 };
 
@@ -68,7 +68,7 @@ async fn call<T: Message + Default + 'static>(
     let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
     grpc.ready().await?;
     Ok(grpc
-        .unary(Request::new(request), format!("/etcdserverpb.{call}").parse()?, Codec::default())
+        .unary(Request::new(request), format!("/etcdserverpb.{call}").parse()?, pb::ClientCodec::default())
         .await?
         .into_inner())
 }

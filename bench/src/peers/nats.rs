@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Servers, poll};
 use crate::{
-    contest::{Log, Shape, Writer, shape},
+    load::{Log, Shape, Writer, shape},
     payload::{ANY_STAMP, act},
 };
 

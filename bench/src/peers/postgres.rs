@@ -22,7 +22,7 @@ use tokio_postgres::{
 
 use super::{Servers, poll};
 use crate::{
-    contest::{CASES, Log, Shape, Writer, shape},
+    load::{CASES, Log, Shape, Writer, shape},
     payload::{ANY_STAMP, act},
 };
 

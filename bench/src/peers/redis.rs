@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use super::{Servers, poll};
 use crate::{
-    contest::{CASES, Log, Shape, Writer, shape},
+    load::{CASES, Log, Shape, Writer, shape},
     payload::{ANY_STAMP, act},
 };
 

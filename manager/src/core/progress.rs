@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use caseledger_ledger::schema::{Kind, Prefix};
 use caseledger_shared::{
     chain::{ActorId, CaseId, NodeId, Now, Time},
     refusal::Result,
@@ -9,7 +10,9 @@ use caseledger_shared::{
 
 use super::{
     Manager,
-    recovery::{REPORTED, UnsignedRest},
+    recovery::{Recovery, UnsignedSuffix},
+    replication::node_contacts,
+    write_gate::Replicas,
 };
 
 pub struct Witness {
@@ -25,7 +28,7 @@ pub struct Progress {
     pub nodes: BTreeMap<(ActorId, NodeId), bool>,
     /// The cases whose entries are still to come back.
     pub incomplete: Vec<CaseId>,
-    pub unsigned: Vec<UnsignedRest>,
+    pub unsigned: Vec<UnsignedSuffix>,
     pub waiting_for: Option<String>,
     pub witnesses: Vec<Witness>,
     pub clock: Time,
@@ -37,26 +40,29 @@ pub struct Progress {
 
 impl Manager {
     pub fn recovery_progress(&mut self, now: Now) -> Result<Progress> {
-        let mut nodes: BTreeMap<_, _> = self.node_contacts()?.into_keys().map(|node| (node, false)).collect();
-        nodes.extend(self.links.greetings());
-        nodes.extend(self.base.store.scan_all(REPORTED)?.into_iter().map(|(_, node)| (node, true)));
+        let mut nodes: BTreeMap<_, _> =
+            node_contacts(&self.ledger.store)?.into_keys().map(|node| (node, false)).collect();
+        nodes.extend(self.replication.links.greetings());
+        nodes.extend(
+            self.ledger.store.scan_all(&Prefix::all(Kind::Reported))?.into_iter().map(|(_, node)| (node, true)),
+        );
         let witness = |actor: &ActorId| Witness {
             actor: actor.clone(),
-            has_vouched: !self.witnesses.is_awaited(actor),
-            is_linked: self.links.is_linked(actor),
+            has_vouched: !self.gate.witnesses.is_awaited(actor),
+            is_linked: self.replication.links.is_linked(actor),
         };
-        let (witnesses, belief) = (self.witnesses.all().into_iter().map(witness).collect(), self.base.belief());
+        let (witnesses, belief) = (self.gate.witnesses.all().into_iter().map(witness).collect(), self.ledger.belief());
         Ok(Progress {
-            reason: self.recovery.reason.clone(),
+            reason: self.gate.recovery().map(String::from),
             nodes,
-            incomplete: self.base.store.cases_to_mend().collect(),
-            unsigned: self.unsigned_rests()?,
-            waiting_for: self.waiting_for(),
+            incomplete: self.ledger.store.cases_to_repair().collect(),
+            unsigned: Recovery::unsigned_suffixes(&mut self.ledger.store)?,
+            waiting_for: self.gate.waiting_for(&self.ledger),
             witnesses,
             clock: now.wall,
             believed_time: belief.doubts(now).then(|| belief.time(now)),
-            forked: self.own_forks.undecided().collect(),
-            overdue_embargoes: self.overdue.iter().copied().collect(),
+            forked: self.gate.own_forks.undecided().collect(),
+            overdue_embargoes: self.backlog.overdue.iter().copied().collect(),
         })
     }
 }

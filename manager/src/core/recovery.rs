@@ -2,58 +2,44 @@
 //!
 //! It must not act on stale state, which could end an embargo that was since extended, or serve someone since removed.
 //! So in recovery it writes no new entry, serves no participant and re-seeds nobody. It takes back what it has signed
-//! by itself, and an unsigned rest on its operator's word.
+//! by itself, and an *unsigned suffix*, which is the entries after its last signature, on its operator's word.
+//! The write gate says whether it is in recovery. This file knows who holds what, and asks them for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use caseledger_ledger::{
+    Case, CaseStore, Ledger, mentioned_entries,
+    schema::{Key, Kind, Prefix},
+    unless_damaged,
+};
 use caseledger_shared::{
-    chain::{ActorId, CaseId, NodeId, Now, Position},
-    core::{Base, Core, LinkId},
+    chain::{ActorId, CaseId, NodeId, Now, Position, Seed},
     refusal::Result,
     require,
-    store::mentioned_entries,
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use super::{Manager, keys::revoked_actors};
+use super::replication::Links;
 
-const RECOVERY: &str = "recovery";
-/// Says that the operator has ended a recovery of this log.
-pub(super) const RELEASED: &str = "released";
-/// These facts last as long as a recovery, so that any manager can release it: the nodes that have stated all their
-/// cases, and the positions that they have stated past the ledger's tails.
-pub(super) const REPORTED: &str = "reported/";
-pub(super) const CLAIMS: &str = "claim/";
 /// A place is kept for each missing entry, and nothing vouches for how many an unsigned claim says there are.
 const UNSIGNED_ENTRIES_MAX: i64 = 2_000_000;
 /// Bounds what one actor can make a manager remember with cases that it does not have.
 const CLAIMS_MAX: usize = 1_000_000;
 
-#[derive(Default)]
 pub(super) struct Recovery {
-    /// Why the manager is in recovery, if it is.
-    pub reason: Option<String>,
     claims_noted: BTreeMap<ActorId, usize>,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
-    pub known: BTreeMap<(CaseId, ActorId), i32>,
-    /// Signed positions that were taken back. One that did not fit would not fit a second time.
-    pub tried: BTreeSet<Position>,
-    /// Cases that may be owed entries of the manager's, which it could not write at the time.
-    pub to_resume: Vec<CaseId>,
+    known: BTreeMap<(CaseId, ActorId), i32>,
+    /// Signed positions that were backfilled. One that did not fit would not fit a second time.
+    tried: BTreeSet<Position>,
     /// The entries of a last batch that was cut off as torn. It may have been whole once, and so have reached a
     /// replica. They are kept until the gate opens.
-    pub torn: BTreeSet<(CaseId, Position)>,
-}
-
-impl Recovery {
-    pub fn load(base: &mut Base) -> Result<Self> {
-        Ok(Self { reason: base.store.get(RECOVERY)?, torn: mentioned_entries(&base.take_torn()), ..Self::default() })
-    }
+    torn: BTreeSet<(CaseId, Position)>,
 }
 
 /// A node's claim to entries that the manager lacks and has not signed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct UnsignedRest {
+pub struct UnsignedSuffix {
     pub case: CaseId,
     pub actor: ActorId,
     pub node: NodeId,
@@ -62,204 +48,195 @@ pub struct UnsignedRest {
     pub held: Option<Position>,
 }
 
-impl Manager {
-    pub fn enter_recovery(&mut self, reason: &str) {
-        if self.recovery.reason.is_none() {
-            tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`");
-            self.base.store.put(RECOVERY.into(), &reason);
-            self.recovery.reason = Some(reason.into());
-            self.recovery.tried.clear();
-            self.links.close_all();
-            self.follow_gate();
+/// If the case waits for an unsigned suffix that was accepted: its seed, and the last index before that suffix.
+pub fn awaited_suffix(store: &mut CaseStore, id: CaseId) -> Result<Option<(Seed, i32)>> {
+    Ok(store.case(id)?.and_then(|case| {
+        case.incomplete
+            .filter(|suffix| suffix.is_unvouched)
+            .map(|suffix| (case.state.seed.clone(), suffix.applied.index))
+    }))
+}
+
+impl Recovery {
+    /// `torn` is the last batch, if it was cut off.
+    pub fn new(torn: &[u8]) -> Self {
+        Self {
+            claims_noted: BTreeMap::new(),
+            known: BTreeMap::new(),
+            tried: BTreeSet::new(),
+            torn: mentioned_entries(torn),
         }
     }
 
-    /// Enters or leaves recovery with another manager.
-    pub(super) fn absorb_recovery(&mut self, name: &str) -> Result<()> {
-        if name == RECOVERY {
-            self.recovery.reason = self.base.store.get(RECOVERY)?;
-            self.links.close_all();
-            self.keys.rotations.clear();
-            match &self.recovery.reason {
-                Some(reason) => tracing::warn!("in recovery, since {reason}; see `caseledger recovery status`"),
-                None => self.expiries = self.base.store.expiries()?.into_iter().collect(),
-            }
-        }
-        Ok(())
+    pub fn begin(&mut self) {
+        self.tried.clear();
     }
 
-    /// Takes note of a node's position, for what it may have to give back.
-    pub(super) fn note_claim(&mut self, link: LinkId, actor: &ActorId, case: CaseId, position: Position) -> Result<()> {
-        let tail = self.base.store.case(case)?.map(|case| case.tail);
-        // The torn bytes are the manager's own, so an entry among them vouches as a signature would.
-        let is_past_tail = tail.map_or(-1, |tail| tail.index) < position.index;
-        if is_past_tail && self.recovery.torn.contains(&(case, position)) {
-            self.enter_recovery("a replica holds an entry of a last batch that was cut off as torn");
-            self.take_back(case, position, actor, false)?;
-        }
-        if self.base.store.case(case)?.is_some_and(|case| case.highest_missing().is_some())
-            && self.base.store.holds(case, position).unwrap_or(false)
+    /// Whether the position is that of an entry in the torn batch. Those bytes are the manager's own, so they vouch
+    /// for it as a signature would.
+    pub fn was_torn(&self, case: CaseId, position: Position) -> bool {
+        self.torn.contains(&(case, position))
+    }
+
+    pub fn forget_torn(&mut self) {
+        self.torn.clear();
+    }
+
+    /// Takes note of a position that an actor has stated, if that shows that it has entries which are missing here.
+    pub fn note_position(
+        &mut self,
+        store: &mut CaseStore,
+        actor: &ActorId,
+        case: CaseId,
+        position: Position,
+    ) -> Result<()> {
+        if store.case(case)?.is_some_and(|case| case.highest_missing().is_some())
+            && unless_damaged(store.holds(case, position))? == Some(true)
         {
             self.note_known(case, actor, position.index);
         }
-        if self.recovery.reason.is_some() && is_past_tail {
-            let rest = UnsignedRest {
-                case,
-                actor: actor.clone(),
-                node: self.links.node_of(link)?,
-                claimed: position,
-                held: None,
+        Ok(())
+    }
+
+    /// Records a node's position past the ledger's tail, for the operator to accept or discard.
+    pub fn record_claim(&mut self, store: &mut CaseStore, claim: &UnsignedSuffix) -> Result<()> {
+        let key = Key::Claim(claim.case, &claim.actor, claim.node);
+        let before = store.get::<UnsignedSuffix>(key)?;
+        let count = self.claims_noted.entry(claim.actor.clone()).or_default();
+        // This ends the link, so the node never shows as having reported.
+        require!(
+            before.is_some() || *count < CLAIMS_MAX,
+            CaseLimit,
+            "{} claims over {CLAIMS_MAX} cases that the manager lacks",
+            claim.actor
+        );
+        *count += usize::from(before.is_none());
+        if before.is_none_or(|before| before.claimed != claim.claimed) {
+            store.put(key, claim);
+        }
+        Ok(())
+    }
+
+    /// Records the nodes that have stated all their cases, so that any manager can show and release the recovery.
+    pub fn record_reports(store: &mut CaseStore, links: &Links) -> Result<()> {
+        for (node, has_reported) in links.greetings() {
+            let key = Key::Reported(&node.0, node.1);
+            if has_reported && store.get::<IgnoredAny>(key)?.is_none() {
+                store.put(key, &node);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn note_known(&mut self, case: CaseId, actor: &ActorId, index: i32) {
+        self.known.entry((case, actor.clone())).and_modify(|known| *known = index.max(*known)).or_insert(index);
+    }
+
+    /// Declares that the case reaches `position`, which `holder` has, so that the entries up to there are asked for.
+    pub fn backfill(
+        &mut self,
+        store: &mut CaseStore,
+        case: CaseId,
+        position: Position,
+        holder: &ActorId,
+        is_unvouched: bool,
+    ) -> Result<()> {
+        // What is signed never waits behind what is not, and the two are never mixed.
+        if !is_unvouched && !self.tried.contains(&position) {
+            Self::drop_unsigned(store, case)?;
+        }
+        self.note_known(case, holder, position.index);
+        let is_due = |case: &Case| case.tail.index < position.index && !(is_unvouched && case.incomplete.is_some());
+        if store.case(case)?.is_none_or(is_due) && (is_unvouched || self.tried.insert(position)) {
+            store.extend(case, position, is_unvouched)?;
+        }
+        Ok(())
+    }
+
+    pub fn drop_unsigned(store: &mut CaseStore, id: CaseId) -> Result<()> {
+        awaited_suffix(store, id)?.map_or(Ok(()), |(seed, keep)| store.rewind(seed, keep))
+    }
+
+    /// Asks for the next missing entries of each case, from the nodes that have shown that they know them.
+    pub fn fetch_missing(&mut self, ledger: &mut Ledger, links: &mut Links, is_open: bool, now: Now) -> Result<()> {
+        let store = &mut ledger.store;
+        for fetch in ledger.repair_requests.due(store, now)? {
+            // Another manager may have accepted the claim of a node that is linked here.
+            for (_, suffix) in store.scan_all::<UnsignedSuffix>(&Prefix::of_case(Kind::Claim, fetch.case))? {
+                if unless_damaged(store.holds(suffix.case, suffix.claimed))? == Some(true) {
+                    self.note_known(suffix.case, &suffix.actor, suffix.claimed.index);
+                }
+            }
+            let Some(case) = store.case(fetch.case)? else { continue };
+            let is_holder = |actor: &ActorId| {
+                self.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
+                    || is_open && case.cut_off(actor).is_some_and(|cut_off| cut_off.index >= fetch.highest)
             };
-            let name = format!("{CLAIMS}{case}/{actor} {}", rest.node);
-            let (before, count) = (
-                self.base.store.get::<UnsignedRest>(&name)?,
-                self.recovery.claims_noted.entry(actor.clone()).or_default(),
-            );
-            // This ends the link, so the node never shows as having reported.
-            require!(
-                before.is_some() || *count < CLAIMS_MAX,
-                CaseLimit,
-                "{actor} claims over {CLAIMS_MAX} cases that the manager lacks"
-            );
-            *count += usize::from(before.is_none());
-            if before.is_none_or(|before| before.claimed != position) {
-                self.base.store.put(name, &rest);
-            }
+            links.fetch_from_each(is_holder, fetch);
         }
         Ok(())
-    }
-
-    pub(super) fn note_reports(&mut self) -> Result<()> {
-        for (node, _) in
-            self.links.greetings().filter(|(_, has_reported)| *has_reported && self.recovery.reason.is_some())
-        {
-            let name = format!("{REPORTED}{} {}", node.0, node.1);
-            if self.base.store.get::<(ActorId, NodeId)>(&name)?.is_none() {
-                self.base.store.put(name, &node);
-            }
-        }
-        Ok(())
-    }
-
-    /// Writes what the manager owes a case that had no permit for a while, and serves it again.
-    fn resume_case(&mut self, case: CaseId, revoked: &BTreeSet<ActorId>, now: Now) -> Result<()> {
-        let Some(permit) = self.permit(case, now)? else { return Ok(()) };
-        self.keys.rotations.clear();
-        revoked.iter().try_for_each(|actor| self.update_key(&permit, actor))?;
-        self.do_duties(&permit)?;
-        self.follow_case(case, true)
-    }
-
-    /// Sends the case's nodes what they were not sent while it was withheld.
-    pub(super) fn resume_sending(&mut self, case: CaseId) {
-        self.links.resume_case(case);
-        self.links.case_moved(case);
-        self.base.resend_votes(case);
     }
 
     /// The positions that nodes have stated past the ledger's tails.
-    pub(super) fn unsigned_rests(&mut self) -> Result<Vec<UnsignedRest>> {
+    pub fn unsigned_suffixes(store: &mut CaseStore) -> Result<Vec<UnsignedSuffix>> {
         let mut unsigned = Vec::new();
-        for (_, rest) in self.base.store.scan_all::<UnsignedRest>(CLAIMS)? {
-            let case = self.base.store.case(rest.case)?;
+        for (_, suffix) in store.scan_all::<UnsignedSuffix>(&Prefix::all(Kind::Claim))? {
+            let case = store.case(suffix.case)?;
             let held = case.map(|case| case.tail);
             let is_strangers = case.is_some_and(|case| {
-                case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&rest.actor).is_none()
+                case.incomplete.is_none() && case.tail.index >= 0 && case.state.participant(&suffix.actor).is_none()
             });
-            if !is_strangers && held.map_or(-1, |held| held.index) < rest.claimed.index {
-                unsigned.push(UnsignedRest { held, ..rest });
+            if !is_strangers && held.map_or(-1, |held| held.index) < suffix.claimed.index {
+                unsigned.push(UnsignedSuffix { held, ..suffix });
             }
         }
         Ok(unsigned)
     }
 
-    /// Takes back the unsigned rest of one case, or of all. Every act in it is judged again, proofs included. It
+    /// Takes back the unsigned suffix of one case, or of all. Every act in it is judged again, proofs included. It
     /// ends before the first entry in the manager's own name, which nothing proves.
-    pub fn accept_unsigned(&mut self, only: Option<CaseId>, claimants: &[String]) -> Result<()> {
-        let mut rests = self.unsigned_rests()?;
-        rests.retain(|rest| only.is_none_or(|case| case == rest.case));
-        rests.retain(|rest| claimants.is_empty() || claimants.iter().any(|actor| actor == rest.actor.as_str()));
-        require!(only.is_none() || !rests.is_empty(), WrongState, "no replica claims unsigned entries of that case");
-        rests.sort_by_key(|rest| std::cmp::Reverse(rest.claimed.index));
-        let length =
-            |rest: &UnsignedRest| i64::from(rest.claimed.index) - rest.held.map_or(-1, |held| i64::from(held.index));
+    pub fn accept_unsigned(&mut self, store: &mut CaseStore, only: Option<CaseId>, claimants: &[String]) -> Result<()> {
+        let mut suffixes = Self::unsigned_suffixes(store)?;
+        suffixes.retain(|suffix| only.is_none_or(|case| case == suffix.case));
+        suffixes.retain(|suffix| claimants.is_empty() || claimants.iter().any(|actor| actor == suffix.actor.as_str()));
+        require!(only.is_none() || !suffixes.is_empty(), WrongState, "no replica claims unsigned entries of that case");
+        suffixes.sort_by_key(|suffix| std::cmp::Reverse(suffix.claimed.index));
+        let length = |suffix: &UnsignedSuffix| {
+            i64::from(suffix.claimed.index) - suffix.held.map_or(-1, |held| i64::from(held.index))
+        };
         // The longest claim in each case comes last, and so stays.
-        let longest: BTreeMap<_, _> = rests.iter().rev().map(|rest| (rest.case, length(rest))).collect();
+        let longest: BTreeMap<_, _> = suffixes.iter().rev().map(|suffix| (suffix.case, length(suffix))).collect();
         require!(
             longest.values().sum::<i64>() <= UNSIGNED_ENTRIES_MAX,
             TooLarge,
             "replicas claim over {UNSIGNED_ENTRIES_MAX} unsigned entries; accept the cases that you believe one by one"
         );
-        rests.into_iter().try_for_each(|rest| self.take_back(rest.case, rest.claimed, &rest.actor, true))
+        suffixes
+            .into_iter()
+            .try_for_each(|suffix| self.backfill(store, suffix.case, suffix.claimed, &suffix.actor, true))
     }
 
-    /// Ends a recovery, or else the wait for witnesses.
-    pub fn release(&mut self, discard_unsigned: bool, now: Now) -> Result<()> {
-        let awaits_someone = self.witnesses.all().into_iter().any(|actor| self.witnesses.is_awaited(actor));
+    /// Fails while replicas hold entries that the operator has neither accepted nor given up.
+    pub fn end(&mut self, store: &mut CaseStore, discard_unsigned: bool) -> Result<()> {
         require!(
-            awaits_someone || !self.is_gate_open(),
-            WrongState,
-            "the manager is not in recovery, and waits for nobody"
-        );
-        let was_recovering = self.recovery.reason.is_some();
-        if was_recovering {
-            self.leave_recovery(discard_unsigned)?;
-        }
-        self.end_wait(now)?;
-        if was_recovering {
-            // Every replica dials again, and states its positions afresh.
-            self.links.close_all();
-        }
-        self.follow_up_keys(now)
-    }
-
-    fn leave_recovery(&mut self, discard_unsigned: bool) -> Result<()> {
-        require!(
-            discard_unsigned || self.unsigned_rests()?.is_empty(),
+            discard_unsigned || Self::unsigned_suffixes(store)?.is_empty(),
             WrongState,
             "replicas hold entries that the manager lacks and has not signed; take them with `caseledger recovery accept`, \
              or have the replicas set them aside with --discard-unsigned"
         );
-        for case in self.base.store.cases_to_mend().collect::<Vec<_>>() {
+        for case in store.cases_to_repair().collect::<Vec<_>>() {
             require!(
-                discard_unsigned || self.unsigned_rest(case)?.is_none(),
+                discard_unsigned || awaited_suffix(store, case)?.is_none(),
                 WrongState,
                 "the accepted rest of {case} has not come yet; wait, or give it up with --discard-unsigned"
             );
-            self.drop_unsigned(case)?;
+            Self::drop_unsigned(store, case)?;
         }
-        let store = &mut self.base.store;
-        store.forget(RECOVERY.into());
-        store.put(RELEASED.into(), &true);
-        for prefix in [REPORTED, CLAIMS] {
-            for (rest, _) in store.scan_all::<serde::de::IgnoredAny>(prefix)? {
-                store.forget(format!("{prefix}{rest}"));
-            }
-        }
-        self.recovery.known.retain(|(case, _), _| store.needs_mending(*case));
-        (self.recovery.reason, self.recovery.claims_noted) = Default::default();
-        tracing::info!("released from recovery");
-        // A restart during the recovery has forgotten which cases came back.
-        self.recovery.to_resume = store.case_ids()?;
+        store.put(Key::Released, &true);
+        store.forget_all(Kind::Reported)?;
+        store.forget_all(Kind::Claim)?;
+        self.known.retain(|(case, _), _| store.needs_repair(*case));
+        self.claims_noted.clear();
         Ok(())
-    }
-
-    /// Resumes the cases that a recovery has left waiting, once the gate is open.
-    pub(super) fn resume_cases(&mut self, now: Now) -> Result<()> {
-        if self.is_gate_open() && !self.recovery.to_resume.is_empty() {
-            let revoked = revoked_actors(self.base.wallet());
-            for case in std::mem::take(&mut self.recovery.to_resume) {
-                self.resume_case(case, &revoked, now)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Serves a forked case again, with the history that the manager has.
-    pub fn release_fork(&mut self, case: CaseId, now: Now) -> Result<()> {
-        self.own_forks.decide(&mut self.base, case)?;
-        self.recovery.to_resume.push(case);
-        self.resume_sending(case);
-        self.resume_cases(now)
     }
 }

@@ -3,7 +3,8 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use caseledger_shared::serve::dial::{DIAL_TIMEOUT, DialArgs, is_loopback};
+use caseledger_client::dial::{DialArgs, is_loopback};
+use caseledger_shared::timing::DIAL_TIMEOUT;
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::aws_lc_rs,

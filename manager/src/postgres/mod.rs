@@ -1,6 +1,10 @@
 //! The log in PostgreSQL, where several managers can share it. One batch is one row and one transaction.
 //!
-//! A manager needs one connection, since its turn is a lock that the session holds.
+//! An append names the batch that it follows, and fails unless that is the last. That alone keeps the log one chain. The
+//! *writer lease*, which keeps managers from wasting work on each other, is an advisory lock that the session holds. So a
+//! manager needs one connection. `connect` makes it, and `moving` brings a manager's own log in.
+//!
+//! It leaves out when to take the lease and what to do after a failure, which `caseledger-node` decides.
 
 mod connect;
 mod moving;
@@ -8,15 +12,16 @@ mod moving;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use caseledger_shared::{
-    core::Origin,
-    serve::{SharedLog, dial::DialArgs},
-    store::{Batch, Mark, Seal},
-};
-use connect::{Address, Connection};
-pub use moving::Moved;
+use caseledger_client::dial::DialArgs;
+use caseledger_ledger::Origin;
+use caseledger_node::SharedLog;
+use caseledger_store::{Batch, BatchHeader, LogOffset};
 use tokio::sync::Notify;
 use tokio_postgres::{Row, Statement, error::SqlState, types::ToSql};
+
+use self::connect::{Address, Connection};
+
+pub use moving::Moved;
 
 /// A database that does not answer for this long is away.
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -35,10 +40,10 @@ const AFTER: &str = "
     WHERE place BETWEEN $1 AND coalesce((SELECT min(place) FROM caseledger_batches WHERE place > $1), $1) + 8388608
     ORDER BY place";
 
-/// The turn is the advisory lock whose keys are the table's id and zero.
-const BEGIN_TURN: &str = "SELECT pg_advisory_lock('caseledger_batches'::regclass::int, 0)";
-const END_TURN: &str = "SELECT pg_advisory_unlock_all()";
-const TURN_LOCKS: &str = "
+/// The lease is the advisory lock whose keys are the table's id and zero.
+const ACQUIRE_LEASE: &str = "SELECT pg_advisory_lock('caseledger_batches'::regclass::int, 0)";
+const RELEASE_LEASE: &str = "SELECT pg_advisory_unlock_all()";
+const LEASE_LOCKS: &str = "
     locktype = 'advisory' AND classid = 'caseledger_batches'::regclass
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
@@ -49,15 +54,15 @@ fn append() -> String {
             WHERE $4::bigint = -1 OR EXISTS (SELECT FROM caseledger_batches WHERE place = $4 AND header = $5)
             RETURNING place
         )
-        SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND {TURN_LOCKS}), pg_notify('caseledger', '') FROM added"
+        SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND {LEASE_LOCKS}), pg_notify('caseledger', '') FROM added"
     )
 }
 
-/// A manager that is paused or cut off in its turn would otherwise hold up the others until its connection ends.
-fn end_silent_turn() -> String {
+/// A manager that is paused or cut off with the lease would otherwise hold up the others until its connection ends.
+fn end_silent_lease() -> String {
     format!(
         "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-        WHERE granted AND {TURN_LOCKS} AND wait_event IN ('ClientRead', 'ClientWrite') AND state_change < now() - interval '3s'"
+        WHERE granted AND {LEASE_LOCKS} AND wait_event IN ('ClientRead', 'ClientWrite') AND state_change < now() - interval '3s'"
     )
 }
 
@@ -70,24 +75,24 @@ struct Session {
     connection: Connection,
     after: Statement,
     append: Statement,
-    begin_turn: Statement,
-    end_turn: Statement,
+    acquire_lease: Statement,
+    release_lease: Statement,
 }
 
 async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T> {
     tokio::time::timeout(ANSWER_WAIT, answer).await.context("the database does not answer")
 }
 
-fn place(seal: Option<Seal>) -> i64 {
-    seal.map_or(-1, |seal| seal.at.0.cast_signed())
+fn place(batch_header: Option<BatchHeader>) -> i64 {
+    batch_header.map_or(-1, |batch_header| batch_header.at.0.cast_signed())
 }
 
-fn seal_of(row: &Row) -> Result<Seal> {
-    let (at, header) = (Mark(row.try_get::<_, i64>(0)?.cast_unsigned()), row.try_get::<_, &[u8]>(1)?);
+fn header_of(row: &Row) -> Result<BatchHeader> {
+    let (at, header) = (LogOffset(row.try_get::<_, i64>(0)?.cast_unsigned()), row.try_get::<_, &[u8]>(1)?);
     header
         .try_into()
         .ok()
-        .and_then(|header| Seal::verify(at, header))
+        .and_then(|header| BatchHeader::verify(at, header))
         .with_context(|| format!("the database's batch at {at} is damaged"))
 }
 
@@ -116,37 +121,37 @@ impl SharedLog for Postgres {
         in_time(async {
             let connection = self.address.connect(moved, may_create).await?;
             let (client, append) = (&connection.client, append());
-            let (after, append, begin_turn, end_turn, origin) = tokio::try_join!(
+            let (after, append, acquire_lease, release_lease, origin) = tokio::try_join!(
                 client.prepare(AFTER),
                 client.prepare(&append),
-                client.prepare(BEGIN_TURN),
-                client.prepare(END_TURN),
+                client.prepare(ACQUIRE_LEASE),
+                client.prepare(RELEASE_LEASE),
                 client.query_one(ORIGIN, &[])
             )?;
-            self.session = Some(Session { connection, after, append, begin_turn, end_turn });
+            self.session = Some(Session { connection, after, append, acquire_lease, release_lease });
             Ok(Origin { home: origin.try_get(0)?, run: origin.try_get(1)?, handover: None })
         })
         .await?
     }
 
-    async fn after(&mut self, last: Option<Seal>) -> Result<Option<(Vec<Batch>, bool)>> {
+    async fn after(&mut self, last: Option<BatchHeader>) -> Result<Option<(Vec<Batch>, bool)>> {
         let rows = self.query(|session| &session.after, &[&place(last)]).await?;
         let (is_more, mut rows) = (rows.last().is_some_and(|row| row.get(3)), rows.iter());
-        if last.is_some() && rows.next().map(seal_of).transpose()? != last {
+        if last.is_some() && rows.next().map(header_of).transpose()? != last {
             return Ok(None);
         }
-        Ok(Some((rows.map(|row| Ok(Batch::copied(seal_of(row)?, row.try_get(2)?))).collect::<Result<_>>()?, is_more)))
+        Ok(Some((rows.map(|row| Ok(Batch::copied(header_of(row)?, row.try_get(2)?))).collect::<Result<_>>()?, is_more)))
     }
 
-    async fn begin_turn(&mut self) -> Result<()> {
+    async fn acquire_lease(&mut self) -> Result<()> {
         let is_held = |error: &anyhow::Error| {
             error.downcast_ref::<tokio_postgres::Error>().and_then(|error| error.code())
                 == Some(&SqlState::LOCK_NOT_AVAILABLE)
         };
         in_time(async {
             loop {
-                match self.query(|session| &session.begin_turn, &[]).await {
-                    Err(error) if is_held(&error) => self.execute(&end_silent_turn()).await?,
+                match self.query(|session| &session.acquire_lease, &[]).await {
+                    Err(error) if is_held(&error) => self.execute(&end_silent_lease()).await?,
                     locked => return locked.map(drop),
                 }
             }
@@ -154,14 +159,14 @@ impl SharedLog for Postgres {
         .await?
     }
 
-    async fn end_turn(&mut self) -> Result<()> {
-        self.query(|session| &session.end_turn, &[]).await.map(drop)
+    async fn release_lease(&mut self) -> Result<()> {
+        self.query(|session| &session.release_lease, &[]).await.map(drop)
     }
 
-    async fn append(&mut self, last: Option<Seal>, batch: &Batch) -> Result<bool> {
-        let (seal, before) = (batch.seal(), last.map(|last| last.header).unwrap_or_default());
+    async fn append(&mut self, last: Option<BatchHeader>, batch: &Batch) -> Result<bool> {
+        let (batch_header, before) = (batch.header(), last.map(|last| last.bytes).unwrap_or_default());
         let values: [&(dyn ToSql + Sync); _] =
-            [&place(Some(seal)), &&seal.header[..], &batch.bytes(), &place(last), &&before[..]];
+            [&place(Some(batch_header)), &&batch_header.bytes[..], &batch.bytes(), &place(last), &&before[..]];
         let added = self.query(|session| &session.append, &values).await?;
         Ok(added.first().context("it has lost what this manager has seen")?.try_get(0)?)
     }

@@ -1,12 +1,12 @@
 //! The one path by which seeds and entries come in, from the link or by hand.
 
+use caseledger_ledger::{Ledger, Repaired};
 use caseledger_shared::{
     case::Received,
-    chain::{CaseId, Now, Position, Seed},
-    core::Base,
-    protocol::{Announced, ToManager},
+    chain::{CaseId, Entry, Now, Position, Seed},
+    identity::Manifest,
+    messages::{Announced, ToManager},
     refusal::{Reason, Refusal, Result},
-    trust::Manifest,
 };
 
 use super::Replica;
@@ -16,8 +16,9 @@ use super::Replica;
 pub enum Outcome {
     Applied,
     AlreadyStored,
-    Held,
-    /// Farther ahead than all that fills the buffer, or of a case that is being mended.
+    /// It waits in the gap buffer for its predecessor or its seed.
+    Buffered,
+    /// Farther ahead than all that fills the buffer, or of a case that is being repaired.
     Dropped,
     Conflicts,
     /// The case takes nothing until its operator decides.
@@ -30,21 +31,21 @@ pub enum Outcome {
 
 /// Applies and stores an entry that extends the tail. Its effects and its record are one change to the store, so
 /// neither can outlast a crash without the other. The inner error is `apply`'s refusal.
-fn commit(base: &mut Base, Received { entry, act }: Received) -> Result<Result<Position>> {
-    let committed = act.and_then(|act| base.store.append(&entry, &act, None).map(|_| act));
+fn commit(ledger: &mut Ledger, Received { entry, act }: Received) -> Result<Result<Position>> {
+    let committed = act.and_then(|act| ledger.store.append(&entry, &act, None).map(|_| act));
     let act = match committed {
-        Err(failure) if failure.reason == Reason::Damaged => return Err(failure),
+        Err(failure) if matches!(failure.reason, Reason::Damaged | Reason::DiskFailed) => return Err(failure),
         Err(refusal) => return Ok(Err(Refusal { message: format!("entry {}: {refusal}", entry.index), ..refusal })),
         Ok(act) => act,
     };
-    list_all(base, entry.case, act.deed.manifests());
+    list_all(ledger, entry.case, act.command.manifests());
     Ok(Ok(entry.position()))
 }
 
-pub(super) fn list_all<'a>(base: &mut Base, case: CaseId, manifests: impl IntoIterator<Item = &'a Manifest>) {
+fn list_all<'a>(ledger: &mut Ledger, case: CaseId, manifests: impl IntoIterator<Item = &'a Manifest>) {
     for manifest in manifests {
-        if !base.contradicts_pin(manifest)
-            && let Err(refusal) = base.list(manifest)
+        if !ledger.keys.contradicts_pin(manifest)
+            && let Err(refusal) = ledger.list(manifest)
         {
             tracing::warn!(%case, "a participant's manifest is left out of the wallet: {refusal}");
         }
@@ -54,17 +55,17 @@ pub(super) fn list_all<'a>(base: &mut Base, case: CaseId, manifests: impl IntoIt
 impl Replica {
     pub fn receive_seed(&mut self, seed: Seed, now: Now) -> Result<Outcome> {
         let (case, genesis) = (seed.case, seed.genesis());
-        match self.base.store.case(case)?.map(|held| held.state.seed == seed) {
+        match self.ledger.store.case(case)?.map(|stored| stored.state.seed == seed) {
             Some(true) => {
                 // The manager repeats a seed that has drawn no word.
-                self.read_afresh(case, now);
+                self.sync.read_afresh(case, now);
                 Ok(Outcome::AlreadyStored)
             }
             Some(false) => self.note_conflict(case, now).map(|()| Outcome::Conflicts),
             None => {
-                self.base.store.seed(seed);
+                self.ledger.store.seed(seed);
                 self.drain(case, genesis, now)?;
-                self.read_afresh(case, now);
+                self.sync.read_afresh(case, now);
                 Ok(Outcome::Applied)
             }
         }
@@ -81,31 +82,31 @@ impl Replica {
         };
         let (case, position, predecessor) =
             (received.entry.case, received.entry.position(), received.entry.predecessor());
-        let Some(tail) = self.tail(case)? else { return Ok(self.hold(received, None, now)) };
-        if let Some(outcome) = self.mend(&received.entry, now)? {
+        let Some(tail) = self.tail(case)? else { return Ok(self.buffer_early(received, None, now)) };
+        if let Some(outcome) = self.repair(&received.entry, now)? {
             return Ok(outcome);
         }
-        if self.base.is_forked(case) {
+        if self.ledger.forks.is_forked(case) {
             return Ok(Outcome::Forked);
         }
         if predecessor != tail {
-            self.base.note_rival_entry(&received.entry)?;
+            self.ledger.note_rival_entry(&received.entry)?;
         }
         if predecessor.index > tail.index {
-            return Ok(self.hold(received, Some(tail), now));
+            return Ok(self.buffer_early(received, Some(tail), now));
         }
         if predecessor != tail {
-            if self.base.store.holds(case, position)? {
+            if self.ledger.store.holds(case, position)? {
                 return Ok(Outcome::AlreadyStored);
             }
             if !self.rewind_for(&received.entry, now)? {
                 return self.note_conflict(case, now).map(|()| Outcome::Conflicts);
             }
         }
-        match commit(&mut self.base, received)? {
+        match commit(&mut self.ledger, received)? {
             Ok(tail) => self.drain(case, tail, now).map(|()| Outcome::Applied),
             Err(refusal) => {
-                // The tail may just have been rewound, and a held entry may extend it.
+                // The tail may just have been rewound, and a buffered entry may extend it.
                 if predecessor != tail {
                     self.drain(case, predecessor, now)?;
                 }
@@ -117,18 +118,18 @@ impl Replica {
 
     /// Goes on from a new tail with whatever the buffer holds.
     pub(super) fn drain(&mut self, case: CaseId, mut tail: Position, now: Now) -> Result<()> {
-        let (base, mut refusals) = (&mut self.base, Vec::new());
-        self.buffer.drain(case, tail, |held| {
-            let committed = commit(base, held)?;
+        let (ledger, mut refusals) = (&mut self.ledger, Vec::new());
+        self.buffer.drain(case, tail, |buffered| {
+            let committed = commit(ledger, buffered)?;
             match &committed {
                 Ok(position) => tail = *position,
                 Err(refusal) => refusals.push((tail, refusal.clone())),
             }
             Ok::<_, Refusal>(committed.is_ok())
         })?;
-        self.note_progress(case, tail, now);
-        if let Some(track) = self.tracks.get_mut(&case) {
-            track.stuck = None;
+        self.sync.note_progress(&self.buffer, case, tail, now);
+        if let Some(state) = self.sync.cases.get_mut(&case) {
+            state.stuck = None;
         }
         for (at, refusal) in refusals {
             match at == tail {
@@ -139,33 +140,54 @@ impl Replica {
         Ok(())
     }
 
-    fn hold(&mut self, received: Received, tail: Option<Position>, now: Now) -> Outcome {
+    fn buffer_early(&mut self, received: Received, tail: Option<Position>, now: Now) -> Outcome {
         let (case, position) = (received.entry.case, received.entry.position());
-        self.counters.held += 1;
+        self.counters.buffered += 1;
         // The Reject still goes out: it is the backstop for what was lost rather than late.
-        self.note_gap(case, position.index, now);
-        let dropped = self.buffer.hold(received, tail.map(|tail| tail.index), now.uptime);
-        if !dropped.is_empty() && self.log_allowance.take(now.uptime) {
+        self.sync.note_gap(case, position.index, now);
+        let dropped = self.buffer.insert(received, tail.map(|tail| tail.index), now.uptime);
+        if !dropped.is_empty() && self.log_limiter.take(now.uptime) {
             tracing::warn!(case = %dropped[0].entry.case, "the gap buffer is full, and drops the entry farthest ahead");
         }
-        dropped.iter().for_each(|dropped| self.forget_if_idle(dropped.entry.case));
+        for dropped in &dropped {
+            self.sync.forget_if_idle(dropped.entry.case, &self.buffer, |case| self.forwarder.concerns(case));
+        }
         if dropped.iter().any(|dropped| dropped.entry.position() == position) {
             Outcome::Dropped
         } else {
-            Outcome::Held
+            Outcome::Buffered
         }
     }
 
     fn note_stuck(&mut self, case: CaseId, refusal: &Refusal, now: Now) {
-        self.tracks.entry(case).or_default().stuck = Some(refusal.message.as_str().into());
+        self.sync.state(case).stuck = Some(refusal.message.as_str().into());
         self.report_fault(case, refusal, now);
     }
 
     fn report_fault(&mut self, case: CaseId, fault: &Refusal, now: Now) {
         self.counters.faults += 1;
-        if self.log_allowance.take(now.uptime) {
+        if self.log_limiter.take(now.uptime) {
             tracing::error!(%case, "dropped an entry: {fault}");
         }
-        self.add_errand(ToManager::Fault { case, detail: fault.message.clone() });
+        self.send(ToManager::Fault { case, detail: fault.message.clone() });
+    }
+
+    /// Deals with an entry of a case that lacks some. Returns nothing if the entry is to take the usual path.
+    fn repair(&mut self, entry: &Entry, now: Now) -> Result<Option<Outcome>> {
+        let Some(case) = self.ledger.store.case(entry.case)?.filter(|case| case.highest_missing().is_some()) else {
+            return Ok(None);
+        };
+        let is_usable = case.incomplete.is_none() && entry.index > case.tail.index;
+        Ok(match self.ledger.store.repair(entry, None)? {
+            Repaired::No if is_usable => None,
+            Repaired::No => Some(Outcome::Dropped),
+            Repaired::Yes => Some(Outcome::Applied),
+            Repaired::Completed(manifests) => {
+                list_all(&mut self.ledger, entry.case, &manifests);
+                self.sync.read_afresh(entry.case, now);
+                self.tail(entry.case)?.map(|tail| self.drain(entry.case, tail, now)).transpose()?;
+                Some(Outcome::Applied)
+            }
+        })
     }
 }

@@ -2,20 +2,19 @@
 
 use std::ops::Bound;
 
+use caseledger_ledger::{Forks, Health, Measure, SetAside};
 use caseledger_shared::{
     case::Received,
     chain::{CaseId, Position},
-    core::{Health, Measure},
     refusal::Result,
-    store::SetAside,
 };
 
-use super::{LinkState, Replica, track::Heard};
+use super::{LinkState, Replica, sync_state::Heard};
 
 /// Since the start. On a healthy link they all stay at zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
-    pub held: u64,
+    pub buffered: u64,
     pub rejects: u64,
     pub faults: u64,
     pub repairs: u64,
@@ -46,7 +45,7 @@ pub enum Condition {
 pub struct CaseStatus {
     pub case: CaseId,
     pub tail: Option<Position>,
-    pub held: usize,
+    pub buffered: usize,
     pub condition: Condition,
     pub set_aside: Vec<SetAside>,
 }
@@ -70,48 +69,49 @@ impl Replica {
     }
 
     /// The entries that wait in the gap buffer. The simulation checks them after every step.
-    pub fn held(&self, case: CaseId) -> impl Iterator<Item = &Received> {
-        self.buffer.held(case)
+    pub fn buffered(&self, case: CaseId) -> impl Iterator<Item = &Received> {
+        self.buffer.buffered(case)
     }
 
-    /// The cases that have a seed or held entries here.
+    /// The cases that have a seed or buffered entries here.
     pub fn cases(&self, range: (Bound<CaseId>, Bound<CaseId>)) -> impl Iterator<Item = CaseId> {
-        let tracks = self.tracks.range(range).filter(|(case, track)| track.is_seeded || self.buffer.count(**case) > 0);
+        let tracks =
+            self.sync.cases.range(range).filter(|(case, state)| state.is_seeded || self.buffer.count(**case) > 0);
         tracks.map(|(case, _)| *case)
     }
 
     /// Those of them that are not simply following.
     pub fn troubled_cases(&self, range: (Bound<CaseId>, Bound<CaseId>)) -> Vec<CaseId> {
-        let damaged: Vec<_> = self.base.store.cases_to_mend().collect();
+        let damaged: Vec<_> = self.ledger.store.cases_to_repair().collect();
         self.cases(range)
             .filter(|case| {
                 damaged.binary_search(case).is_ok()
-                    || self.base.is_doubted(*case)
+                    || self.ledger.is_doubted(*case)
                     || self.progress(*case) != Condition::Following
             })
             .collect()
     }
 
     pub fn condition(&mut self, case: CaseId) -> Result<Condition> {
-        if let Some((first, last)) = self.base.store.case(case)?.and_then(|case| case.highest_missing()) {
+        if let Some((first, last)) = self.ledger.store.case(case)?.and_then(|case| case.highest_missing()) {
             return Ok(Condition::Damaged(format!("entries {first} to {last} cannot be read")));
         }
-        if self.base.is_forked(case) {
-            return Ok(Condition::Forked(self.base.describe_fork(case)?.unwrap_or_default()));
+        if self.ledger.forks.is_forked(case) {
+            return Ok(Condition::Forked(Forks::describe(&self.ledger.store, case)?.unwrap_or_default()));
         }
-        Ok(self.base.dispute(case)?.map_or_else(|| self.progress(case), Condition::Disputed))
+        Ok(self.ledger.dispute(case)?.map_or_else(|| self.progress(case), Condition::Disputed))
     }
 
     fn progress(&self, case: CaseId) -> Condition {
-        let Some(track) = self.tracks.get(&case).filter(|track| track.is_seeded) else {
+        let Some(state) = self.sync.cases.get(&case).filter(|state| state.is_seeded) else {
             return Condition::AwaitingSeed;
         };
-        match (&track.stuck, track.heard) {
+        match (&state.stuck, state.heard) {
             (Some(reason), _) => Condition::Stuck(reason.to_string()),
             (_, Some(Heard::Split)) => Condition::Split,
             (_, Some(Heard::NoSuchCase)) => Condition::UnknownToManager,
             (_, Some(Heard::Paused)) => Condition::ManagerRecovering,
-            _ if track.gap.is_some() => Condition::Gap,
+            _ if state.gap.is_some() => Condition::Gap,
             _ if self.clocks.unsigned.contains(&case) => Condition::ClocksDiffer(
                 "the last entry is dated over 5 minutes ahead of this replica's clock, so it withholds its signature"
                     .into(),
@@ -121,7 +121,7 @@ impl Replica {
     }
 
     pub(super) fn own_measures(&mut self) -> Vec<Measure> {
-        let Counters { held, rejects, faults, repairs } = self.counters;
+        let Counters { buffered, rejects, faults, repairs } = self.counters;
         let conditions: Vec<_> = self
             .troubled_cases((Bound::Unbounded, Bound::Unbounded))
             .into_iter()
@@ -129,7 +129,7 @@ impl Replica {
             .collect();
         let count = |is_it: fn(&&Condition) -> bool| conditions.iter().filter(is_it).count() as u64;
         vec![
-            Measure("held_entries_total", "Entries that had to wait for their predecessor or their seed.", held),
+            Measure("held_entries_total", "Entries that had to wait for their predecessor or their seed.", buffered),
             Measure("rejects_total", "Rejects sent or received.", rejects),
             Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
             Measure("repairs_total", "Splits repaired.", repairs),
@@ -184,12 +184,12 @@ impl Replica {
     }
 
     pub fn case_status(&mut self, case: CaseId) -> Result<CaseStatus> {
-        let was_rewound = self.base.store.case(case)?.is_some_and(|case| case.generation > 0);
-        let set_aside = if was_rewound { self.base.store.set_aside(case)? } else { Vec::new() };
+        let was_rewound = self.ledger.store.case(case)?.is_some_and(|case| case.generation > 0);
+        let set_aside = if was_rewound { self.ledger.store.set_aside(case)? } else { Vec::new() };
         Ok(CaseStatus {
             case,
             tail: self.tail(case)?,
-            held: self.buffer.count(case),
+            buffered: self.buffer.count(case),
             condition: self.condition(case)?,
             set_aside,
         })

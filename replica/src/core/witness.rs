@@ -6,15 +6,12 @@
 
 use std::collections::BTreeSet;
 
+use caseledger_ledger::{CaseStore, clocks_agree, disk_failure, schema::Key};
 use caseledger_shared::{
     chain::{CaseId, Now, Time},
-    core::clocks_agree,
-    protocol::HeadToken,
+    messages::HeadToken,
     refusal::Result,
-    store::Store,
 };
-
-const HEAD_TOKEN: &str = "head-token";
 
 #[derive(Default)]
 pub(super) struct HeadTokens {
@@ -30,17 +27,17 @@ impl HeadTokens {
     }
 
     /// Call it before storing or passing on anything that the manager has sent.
-    pub fn log(&mut self, store: &mut Store) {
+    pub fn log(&mut self, store: &mut CaseStore) {
         if !self.is_in_log
             && let Some(token) = &self.newest
         {
-            store.put(HEAD_TOKEN.into(), &const_hex::encode(&token.0));
+            store.put(Key::HeadToken, &const_hex::encode(&token.0));
             (self.is_in_log, self.is_saved) = (true, true);
         }
     }
 
     /// Keeps a token that no entry has followed.
-    pub fn save(&mut self, store: &Store) {
+    pub fn save(&mut self, store: &CaseStore) {
         if !std::mem::replace(&mut self.is_saved, true)
             && let Some(token) = &self.newest
             && let Err(error) = store.disk().set_head_token(&token.0)
@@ -50,12 +47,12 @@ impl HeadTokens {
     }
 
     /// What to show on a new link.
-    pub fn to_show(&self, store: &Store) -> Result<Vec<HeadToken>> {
+    pub fn to_show(&self, store: &CaseStore) -> Result<Vec<HeadToken>> {
         if let Some(token) = &self.newest {
             return Ok(vec![token.clone()]);
         }
-        let logged = store.get::<String>(HEAD_TOKEN)?.and_then(|digits| const_hex::decode(digits).ok());
-        let saved = [logged.unwrap_or_default(), store.disk().head_token()?];
+        let logged = store.get::<String>(Key::HeadToken)?.and_then(|digits| const_hex::decode(digits).ok());
+        let saved = [logged.unwrap_or_default(), store.disk().head_token().map_err(disk_failure)?];
         Ok(saved.into_iter().filter(|token| !token.is_empty()).map(HeadToken).collect())
     }
 }

@@ -1,17 +1,20 @@
 //! The parse edge: an activity becomes an act, with no knowledge of its case's state.
 
 use super::{
-    Deed,
-    draft::check_size,
+    command::Command,
     fields::{Fields, resembles},
 };
 use crate::{
-    chain::{ActorId, Canonical, CaseId, Entry, Held, Object, Position},
+    chain::{ActorId, Buffered, CaseId, Entry, Position},
+    identity::{PublicKey, proof},
+    json::{Canonical, Object},
     refusal,
     refusal::{Refusal, Result, quote},
     require,
-    trust::{PublicKey, proof},
 };
+
+/// With its envelope, an entry must fit gRPC's usual 4 MiB.
+pub const ACTIVITY_BYTES_MAX: usize = 3 << 20;
 
 pub const STAMP: &str = "ledgerPosition";
 
@@ -24,7 +27,7 @@ pub struct Act {
     pub stamp: Option<Position>,
     /// The key whose proof on the activity verifies.
     pub signer: Option<PublicKey>,
-    pub deed: Deed,
+    pub command: Command,
 }
 
 impl Act {
@@ -46,7 +49,7 @@ impl Act {
         Ok(Self {
             id: activity.id()?,
             actor: activity.required("actor")?.parse()?,
-            deed: Deed::parse(case, activity)?,
+            command: Command::parse(case, activity)?,
             stamp: stamp(activity)?,
             signer: signer(activity)?,
         })
@@ -115,8 +118,17 @@ impl Received {
     }
 }
 
-impl Held for Received {
+impl Buffered for Received {
     fn entry(&self) -> &Entry {
         &self.entry
     }
+}
+
+pub(super) fn check_size(bytes: usize) -> Result<()> {
+    require!(
+        bytes <= ACTIVITY_BYTES_MAX,
+        TooLarge,
+        "the activity is {bytes} bytes in canonical form, over the limit of 3 MiB ({ACTIVITY_BYTES_MAX} bytes)"
+    );
+    Ok(())
 }

@@ -1,9 +1,11 @@
 //! The one `apply`: may this sender do this now, and what follows from it?
 
 use super::{
-    Access, Act, CaseState, Deed, Membership, Report, Semantic, not_found,
-    state::{MANAGER, SeatNumber, Thing},
-    vocabulary::{Noun, Rule, Sender, Verb},
+    act::Act,
+    command::Command,
+    state::{Access, CaseState, MANAGER, Membership, ObjectRef, Report, SeatNumber},
+    visibility::not_found,
+    vocabulary::{Noun, Rule, Semantic, Sender, Verb},
 };
 use crate::{
     chain::{Entry, Position},
@@ -30,7 +32,7 @@ pub struct Context<'a> {
 impl Act {
     /// Whether this could be the one act that a position can refuse, so that its stamp must be looked up.
     pub fn may_answer_full_case(&self) -> bool {
-        matches!(self.deed, Deed::Refer { verb: Verb::Accept | Verb::TentativeReject | Verb::Reject, .. })
+        matches!(self.command, Command::Refer { verb: Verb::Accept | Verb::TentativeReject | Verb::Reject, .. })
     }
 }
 
@@ -51,7 +53,7 @@ impl CaseState {
 
     /// Folds one entry into the state, or refuses it and changes nothing.
     pub fn apply(&mut self, act: &Act, context: Context<'_>) -> Result<Semantic> {
-        let (rule, thing) = self.judge_sender(act)?;
+        let (rule, object_ref) = self.judge_sender(act)?;
         let (semantic, entry) = (rule.semantic, context.entry);
         require!(
             entry.semantic_type == <&str>::from(semantic),
@@ -79,7 +81,7 @@ impl CaseState {
             "{} has reached the limit of {changes_max} acts, besides notes and other objects, in this case",
             act.actor
         );
-        let named = self.take_effect(act, semantic, thing, context)?;
+        let named = self.take_effect(act, semantic, object_ref, context)?;
         sender.into_iter().for_each(|seat| self.participants[seat].changes += 1);
         self.named.insert(act.id.clone(), named);
         self.milestones.push(entry.index);
@@ -100,9 +102,9 @@ impl CaseState {
         Ok(())
     }
 
-    fn judge_sender(&self, act: &Act) -> Result<(Rule, Thing)> {
+    fn judge_sender(&self, act: &Act) -> Result<(Rule, ObjectRef)> {
         if self.participants.is_empty() {
-            let is_opening = matches!(act.deed, Deed::CreateCase { .. });
+            let is_opening = matches!(act.command, Command::CreateCase { .. });
             require!(is_opening, WrongState, "a case's first entry is Create(VulnerabilityCase)");
             return self.resolve(act);
         }
@@ -113,8 +115,10 @@ impl CaseState {
             // One answer for all but the acts that are open to it, so that a refusal tells it nothing of the case.
             let is_open = !self.closed
                 && !sender.is_revoked()
-                && resolved.as_ref().is_ok_and(|(rule, thing)| match rule.sender {
-                    Sender::Invitee => *thing == Thing::CaseInvite(seat) && sender.membership == Membership::Invited,
+                && resolved.as_ref().is_ok_and(|(rule, object_ref)| match rule.sender {
+                    Sender::Invitee => {
+                        *object_ref == ObjectRef::CaseInvite(seat) && sender.membership == Membership::Invited
+                    }
                     Sender::Joined => sender.membership == Membership::Joined,
                     _ => false,
                 });
@@ -123,7 +127,7 @@ impl CaseState {
             }
         }
         require!(!self.closed, CaseClosed, "the owner has closed this case to further acts");
-        let (rule, thing) = resolved?;
+        let (rule, object_ref) = resolved?;
         let (verb, noun) = (rule.verb, rule.noun);
         match rule.sender {
             Sender::Manager => {
@@ -147,7 +151,7 @@ impl CaseState {
             "the act has no `ledgerPosition`, the last entry that its sender had seen"
         );
         self.check_proof(seat, act)?;
-        Ok((rule, thing))
+        Ok((rule, object_ref))
     }
 
     fn refuse_inactive(&self, seat: SeatNumber) -> Refusal {
@@ -187,41 +191,41 @@ impl CaseState {
     }
 
     /// Finds the act's row in the table, and the thing that it refers to.
-    fn resolve(&self, act: &Act) -> Result<(Rule, Thing)> {
-        let (verb, noun) = match &act.deed {
-            Deed::Note => (Verb::Add, Noun::Note),
-            Deed::OtherObject => (Verb::Add, Noun::Other),
-            Deed::Report { .. } => (Verb::Add, Noun::VulnerabilityReport),
-            Deed::CreateCase { .. } => (Verb::Create, Noun::VulnerabilityCase),
-            Deed::Invite { .. } => (Verb::Invite, Noun::Actor),
-            Deed::Seat(_) => (Verb::Add, Noun::CaseParticipant),
-            Deed::UpdateKey(_) => (Verb::Update, Noun::CaseParticipant),
-            Deed::InviteToFullCase { .. } => (Verb::Invite, Noun::VulnerabilityCase),
-            Deed::ProposeEmbargo { .. } => (Verb::Invite, Noun::EmbargoEvent),
-            Deed::ParticipantStatus(_) => (Verb::Add, Noun::ParticipantStatus),
-            Deed::CaseStatus(_) => (Verb::Add, Noun::CaseStatus),
-            Deed::OfferOwnership { .. } => (Verb::Offer, Noun::VulnerabilityCase),
-            Deed::LeaveCase => (Verb::Leave, Noun::VulnerabilityCase),
-            Deed::Refer { verb, id, declared } => return self.look_up(*verb, id, *declared),
+    fn resolve(&self, act: &Act) -> Result<(Rule, ObjectRef)> {
+        let (verb, noun) = match &act.command {
+            Command::Note => (Verb::Add, Noun::Note),
+            Command::OtherObject => (Verb::Add, Noun::Other),
+            Command::Report { .. } => (Verb::Add, Noun::VulnerabilityReport),
+            Command::CreateCase { .. } => (Verb::Create, Noun::VulnerabilityCase),
+            Command::Invite { .. } => (Verb::Invite, Noun::Actor),
+            Command::Seat(_) => (Verb::Add, Noun::CaseParticipant),
+            Command::UpdateKey(_) => (Verb::Update, Noun::CaseParticipant),
+            Command::InviteToFullCase { .. } => (Verb::Invite, Noun::VulnerabilityCase),
+            Command::ProposeEmbargo { .. } => (Verb::Invite, Noun::EmbargoEvent),
+            Command::ParticipantStatus(_) => (Verb::Add, Noun::ParticipantStatus),
+            Command::CaseStatus(_) => (Verb::Add, Noun::CaseStatus),
+            Command::OfferOwnership { .. } => (Verb::Offer, Noun::VulnerabilityCase),
+            Command::LeaveCase => (Verb::Leave, Noun::VulnerabilityCase),
+            Command::Refer { verb, id, declared } => return self.look_up(*verb, id, *declared),
         };
-        Ok((Rule::find(verb, noun)?, Thing::Act))
+        Ok((Rule::find(verb, noun)?, ObjectRef::Act))
     }
 
-    fn look_up(&self, verb: Verb, id: &str, declared: Option<Noun>) -> Result<(Rule, Thing)> {
-        let participant = self.seat_named(id).filter(|_| verb == Verb::Remove).map(Thing::Participant);
-        let mut found = participant.into_iter().chain(self.named.get(id).copied()).filter_map(|thing| {
-            let noun = match thing {
-                Thing::Act => return None,
-                Thing::CaseInvite(_) => Noun::Invite,
-                Thing::FullCaseInvite(_) => Noun::FullCaseInvite,
-                Thing::EmbargoInvite(_) => Noun::EmbargoInvite,
-                Thing::Embargo(_) => Noun::EmbargoEvent,
-                Thing::Offer => Noun::Offer,
-                Thing::Participant(_) => Noun::CaseParticipant,
+    fn look_up(&self, verb: Verb, id: &str, declared: Option<Noun>) -> Result<(Rule, ObjectRef)> {
+        let participant = self.seat_named(id).filter(|_| verb == Verb::Remove).map(ObjectRef::Participant);
+        let mut found = participant.into_iter().chain(self.named.get(id).copied()).filter_map(|object_ref| {
+            let noun = match object_ref {
+                ObjectRef::Act => return None,
+                ObjectRef::CaseInvite(_) => Noun::Invite,
+                ObjectRef::FullCaseInvite(_) => Noun::FullCaseInvite,
+                ObjectRef::EmbargoInvite(_) => Noun::EmbargoInvite,
+                ObjectRef::Embargo(_) => Noun::EmbargoEvent,
+                ObjectRef::Offer => Noun::Offer,
+                ObjectRef::Participant(_) => Noun::CaseParticipant,
             };
-            declared.is_none_or(|declared| declared.covers(noun)).then_some((noun, thing))
+            declared.is_none_or(|declared| declared.covers(noun)).then_some((noun, object_ref))
         });
-        let (noun, thing) = found.next().ok_or_else(|| {
+        let (noun, object_ref) = found.next().ok_or_else(|| {
             if verb == Verb::Remove
                 && let Ok(actor) = id.parse()
                 && (declared == Some(Noun::CaseParticipant) || self.twin_of(&actor).is_some())
@@ -231,49 +235,59 @@ impl CaseState {
             let sought = declared.map_or("Invite, Offer, embargo or participant".into(), |noun| noun.to_string());
             refusal!(UnknownObject, "the case has no {sought} with the id {}; a new object needs its `type`", quote(id))
         })?;
-        Ok((Rule::find(verb, noun)?, thing))
+        Ok((Rule::find(verb, noun)?, object_ref))
     }
 
     /// Each effect makes all its checks before its first change. Returns what the act's id will stand for.
-    fn take_effect(&mut self, act: &Act, semantic: Semantic, thing: Thing, context: Context<'_>) -> Result<Thing> {
+    fn take_effect(
+        &mut self,
+        act: &Act,
+        semantic: Semantic,
+        object_ref: ObjectRef,
+        context: Context<'_>,
+    ) -> Result<ObjectRef> {
         let (index, now) = (context.entry.index, context.entry.received_at);
         let sender = self.seats.get(&act.actor).copied().unwrap_or(MANAGER);
-        match (&act.deed, thing) {
-            (Deed::Note | Deed::OtherObject, _) => {}
-            (Deed::Report { id, name }, _) => {
+        match (&act.command, object_ref) {
+            (Command::Note | Command::OtherObject, _) => {}
+            (Command::Report { id, name }, _) => {
                 require!(self.reports.len() < REPORTS_MAX, CaseLimit, "a case holds at most {REPORTS_MAX} reports");
                 let id = id.as_ref().unwrap_or(&act.id).clone();
                 self.reports.push(Report { id, name: name.clone(), actor: act.actor.clone(), index });
             }
-            (Deed::CreateCase { seed, name, seats }, _) => self.open(&act.actor, seed, name, seats)?,
-            (Deed::Invite { invitee, roles, message }, _) => return self.invite(&act.id, invitee, roles, message),
-            (Deed::Seat(manifest), _) => self.seat(manifest)?,
-            (Deed::UpdateKey(manifest), _) => self.update_key(manifest)?,
-            (Deed::InviteToFullCase { invitee }, _) => {
+            (Command::CreateCase { seed, name, seats }, _) => self.open(&act.actor, seed, name, seats)?,
+            (Command::Invite { invitee, roles, message }, _) => return self.invite(&act.id, invitee, roles, message),
+            (Command::Seat(manifest), _) => self.seat(manifest)?,
+            (Command::UpdateKey(manifest), _) => self.update_key(manifest)?,
+            (Command::InviteToFullCase { invitee }, _) => {
                 let floor: Position = context.entry.predecessor();
                 require!(act.stamp == Some(floor), BadStamp, "a full-case Invite is stamped with the entry before it");
                 return self.invite_to_full_case(&act.id, invitee, floor);
             }
-            (Deed::ProposeEmbargo { id, end, terms }, _) => return self.propose(act, sender, id, *end, terms, now),
-            (Deed::ParticipantStatus(status), _) => self.set_status(sender, status)?,
-            (Deed::CaseStatus(public), _) => self.set_public(*public)?,
-            (Deed::OfferOwnership { target }, _) => return self.offer_ownership(&act.id, target),
-            (Deed::LeaveCase, _) => self.leave(sender)?,
-            (Deed::Refer { verb, id, .. }, Thing::CaseInvite(_)) => self.answer_invite(sender, id, *verb)?,
-            (Deed::Refer { verb, id, .. }, Thing::FullCaseInvite(_)) => {
+            (Command::ProposeEmbargo { id, end, terms }, _) => return self.propose(act, sender, id, *end, terms, now),
+            (Command::ParticipantStatus(status), _) => self.set_status(sender, status)?,
+            (Command::CaseStatus(public), _) => self.set_public(*public)?,
+            (Command::OfferOwnership { target }, _) => return self.offer_ownership(&act.id, target),
+            (Command::LeaveCase, _) => self.leave(sender)?,
+            (Command::Refer { verb, id, .. }, ObjectRef::CaseInvite(_)) => self.answer_invite(sender, id, *verb)?,
+            (Command::Refer { verb, id, .. }, ObjectRef::FullCaseInvite(_)) => {
                 self.answer_full_case(sender, id, *verb, act.stamp.filter(|_| context.stamp_is_held))?;
             }
-            (Deed::Refer { verb, .. }, Thing::EmbargoInvite(version)) => self.answer_embargo(sender, version, *verb)?,
-            (Deed::Refer { .. }, Thing::Embargo(version)) => match semantic {
+            (Command::Refer { verb, .. }, ObjectRef::EmbargoInvite(version)) => {
+                self.answer_embargo(sender, version, *verb)?
+            }
+            (Command::Refer { .. }, ObjectRef::Embargo(version)) => match semantic {
                 Semantic::ActivateEmbargoOnCase => self.activate(version, now)?,
                 Semantic::RejectEmbargoProposalOnCase => self.drop_proposal(version)?,
                 Semantic::WithdrawFromEmbargoOnCase => self.withdraw(sender, version)?,
                 _ => self.terminate(sender, version, now)?,
             },
-            (Deed::Refer { verb, id, .. }, Thing::Offer) => self.answer_offer(sender, id, *verb)?,
-            (Deed::Refer { .. }, Thing::Participant(seat)) => self.remove(seat)?,
-            (Deed::Refer { id, .. }, Thing::Act) => return Err(refusal!(UnknownObject, "{} takes no act", quote(id))),
+            (Command::Refer { verb, id, .. }, ObjectRef::Offer) => self.answer_offer(sender, id, *verb)?,
+            (Command::Refer { .. }, ObjectRef::Participant(seat)) => self.remove(seat)?,
+            (Command::Refer { id, .. }, ObjectRef::Act) => {
+                return Err(refusal!(UnknownObject, "{} takes no act", quote(id)));
+            }
         }
-        Ok(Thing::Act)
+        Ok(ObjectRef::Act)
     }
 }

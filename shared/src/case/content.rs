@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::chain::{Entry, Json};
+use crate::{chain::Entry, json::Json};
 
 pub enum Content<'a> {
     Text(Cow<'a, str>),

@@ -3,19 +3,17 @@
 use uuid::Uuid;
 
 use super::{
-    Act, Intent,
-    act::{STAMP, as_activity},
+    act::{Act, STAMP, as_activity, check_size},
     fields::Fields,
+    intent::Intent,
 };
 use crate::{
-    chain::{ActorId, Canonical, CaseId, Object, Outline, Position, Time, json_string},
+    chain::{ActorId, CaseId, Position, Time},
+    identity::{SecretKey, proof},
+    json::{Canonical, Canonicaliser, Object, json_string},
     refusal::{Result, quote},
     require,
-    trust::{SecretKey, proof},
 };
-
-/// With its envelope, an entry must fit gRPC's usual 4 MiB.
-pub const ACTIVITY_BYTES_MAX: usize = 3 << 20;
 
 /// A complete activity within the size limit, and the act that it states.
 #[derive(Clone, Debug)]
@@ -29,7 +27,7 @@ pub struct Draft {
 impl Draft {
     /// Reads what `sender` sent to `case`, and fills in what it left out of `id`, `actor`, `context` and `published`.
     pub fn parse(case: CaseId, text: &str, sender: &ActorId, now: Time, new_id: impl FnOnce() -> Uuid) -> Result<Self> {
-        let sent = Outline::parse(text)?;
+        let sent = Canonicaliser::parse(text)?;
         check_size(sent.bytes())?;
         let members = as_activity(sent.object())?;
         let missing = |name| members.get(name).is_none();
@@ -37,8 +35,8 @@ impl Draft {
         let filling = [
             ("id", missing("id").then(|| json_string(&new_id().urn().to_string()))),
             ("actor", missing("actor").then(|| json_string(sender.as_str()))),
-            ("context", missing("context").then(|| ascii(&case.spelled()))),
-            ("published", missing("published").then(|| ascii(&now.spelled()))),
+            ("context", missing("context").then(|| ascii(&case.to_ascii()))),
+            ("published", missing("published").then(|| ascii(&now.to_ascii()))),
         ];
         let mut members = members;
         for (name, value) in filling.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
@@ -88,13 +86,4 @@ impl Draft {
     fn members(&self) -> Object<'_> {
         self.activity.json().object().unwrap_or_default()
     }
-}
-
-pub(super) fn check_size(bytes: usize) -> Result<()> {
-    require!(
-        bytes <= ACTIVITY_BYTES_MAX,
-        TooLarge,
-        "the activity is {bytes} bytes in canonical form, over the limit of 3 MiB ({ACTIVITY_BYTES_MAX} bytes)"
-    );
-    Ok(())
 }

@@ -1,9 +1,9 @@
 //! The effects of acts on the embargo: proposal, consent, activation, revision, withdrawal and its end.
 
 use super::{
-    Act, CaseState, Consent, Membership, Participant, Version,
+    act::Act,
     machines::{Machine, PublicState, VersionState},
-    state::{MANAGER, SeatNumber, Thing, VersionNumber},
+    state::{CaseState, Consent, MANAGER, Membership, ObjectRef, Participant, SeatNumber, Version, VersionNumber},
     vocabulary::Verb,
 };
 use crate::{chain::Time, refusal::Result, require};
@@ -62,7 +62,7 @@ impl CaseState {
         end: Time,
         terms: &str,
         now: Time,
-    ) -> Result<Thing> {
+    ) -> Result<ObjectRef> {
         self.check_unused(id)?;
         require!(id != act.id, IdReused, "an EmbargoEvent needs another id than its Invite");
         require!(
@@ -87,9 +87,9 @@ impl CaseState {
             state: VersionState::Proposed,
             inherits: None,
         });
-        self.named.insert(id.to_owned(), Thing::Embargo(number));
+        self.named.insert(id.to_owned(), ObjectRef::Embargo(number));
         self.participants[sender].consents.insert(number, Consent::Agreed);
-        Ok(Thing::EmbargoInvite(number))
+        Ok(ObjectRef::EmbargoInvite(number))
     }
 
     pub(super) fn answer_embargo(&mut self, sender: SeatNumber, number: VersionNumber, verb: Verb) -> Result<()> {

@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt::Display, str::FromStr};
 use strum::VariantArray;
 
 use crate::{
-    chain::{Json, Object},
+    json::{Json, Object},
     refusal,
     refusal::{Result, quote},
     require,

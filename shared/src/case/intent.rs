@@ -6,14 +6,16 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Act, CaseState, Deed,
+    act::Act,
+    command::Command,
     fields::{Fields, link},
     machines::{Machine, PublicState},
-    state::{MANAGER, Thing},
+    state::{CaseState, MANAGER, ObjectRef},
     vocabulary::Noun,
 };
 use crate::{
-    chain::{Json, Object, Time},
+    chain::Time,
+    json::{Json, Object},
     refusal,
     refusal::{Refusal, Result, quote},
     require,
@@ -46,29 +48,29 @@ impl Intent {
 
     fn read(act: &Act, activity: &Object<'_>, now: Time) -> Result<Self> {
         let object = activity.get("object").and_then(Json::object).unwrap_or_default();
-        check_times(&act.deed, activity, &object, now)?;
-        check_states_have_effect(&act.deed, activity, &object)?;
+        check_times(&act.command, activity, &object, now)?;
+        check_states_have_effect(&act.command, activity, &object)?;
         let mut intent = Self::default();
         // An answer quotes its object, and is addressed to whoever asked. With no text of its own it hides nothing.
-        let is_answer = matches!(act.deed, Deed::Refer { .. } | Deed::LeaveCase);
+        let is_answer = matches!(act.command, Command::Refer { .. } | Command::LeaveCase);
         if !is_answer || activity.get("content").is_some() {
             intent.addressees = ids_in(activity, &ADDRESSING)?;
         }
         if !is_answer {
             intent.addressees.extend(ids_in(&object, &ADDRESSING)?);
         }
-        match &act.deed {
-            Deed::ParticipantStatus(_) => {
+        match &act.command {
+            Command::ParticipantStatus(_) => {
                 intent.subjects =
                     [ids_in(activity, &["target"])?, ids_in(&object, &["context", "attributedTo"])?].concat();
                 let nested = object.get("caseStatus").and_then(Json::object).unwrap_or_default();
                 (intent.nested_public, intent.has_embargo) = (nested.state("pxaState")?, has_embargo(&nested));
             }
-            Deed::CaseStatus(_) | Deed::ProposeEmbargo { .. } => {
+            Command::CaseStatus(_) | Command::ProposeEmbargo { .. } => {
                 intent.subjects = [ids_in(activity, &["target"])?, ids_in(&object, &["context"])?].concat();
                 intent.has_embargo = has_embargo(&object);
             }
-            Deed::Refer { .. } => {
+            Command::Refer { .. } => {
                 // An answer may quote the Invite, and that the embargo.
                 let quoted = object.get("object").and_then(Json::object).unwrap_or(object);
                 intent.quoted_end = quoted.text("endTime")?.map(|end| Time::from_recorded(&end)).transpose()?;
@@ -96,13 +98,13 @@ fn has_embargo(status: &Object<'_>) -> Option<bool> {
     Some(matches!(&*status.get("emState")?.string()?, "ACTIVE" | "REVISE"))
 }
 
-fn check_times(deed: &Deed, activity: &Object<'_>, object: &Object<'_>, now: Time) -> Result<()> {
+fn check_times(command: &Command, activity: &Object<'_>, object: &Object<'_>, now: Time) -> Result<()> {
     let time = |holder: &Object<'_>, name: &str| {
         let time = holder.text(name)?.map(|text| Time::from_rfc3339(&text)).transpose();
         time.map_err(|fault| refusal!(BadActivity, "`{name}` must be a time: {fault}"))
     };
     time(activity, "published")?;
-    if matches!(deed, Deed::ProposeEmbargo { .. }) {
+    if matches!(command, Command::ProposeEmbargo { .. }) {
         time(object, "endTime")?;
     }
     let Some(proof) = activity.get("proof").and_then(Json::object) else { return Ok(()) };
@@ -113,14 +115,14 @@ fn check_times(deed: &Deed, activity: &Object<'_>, object: &Object<'_>, now: Tim
 }
 
 /// A state moves nothing unless it is in the object of a status.
-fn check_states_have_effect(deed: &Deed, activity: &Object<'_>, object: &Object<'_>) -> Result<()> {
+fn check_states_have_effect(command: &Command, activity: &Object<'_>, object: &Object<'_>) -> Result<()> {
     let stray_in = |holder: &Object<'_>| STATES.into_iter().find(|name| holder.get(name).is_some());
-    let is_note = matches!(deed, Deed::Note);
+    let is_note = matches!(command, Command::Note);
     if let Some(name) = stray_in(activity).or_else(|| stray_in(object).filter(|_| is_note)) {
         let status = if name == "pxaState" { "CaseStatus" } else { "ParticipantStatus" };
         return Err(refusal!(BadActivity, "`{name}` has no effect here; send it in the `object` of Add({status})"));
     }
-    if matches!(deed, Deed::OtherObject)
+    if matches!(command, Command::OtherObject)
         && let Some(name) = object.text("type")?
         && let Some(known) = Noun::resembled_by(&name)
     {
@@ -145,7 +147,7 @@ impl CaseState {
                  Add(CaseStatus), and anyone else tells it with a note"
             );
         }
-        let ends_embargo = matches!(act.deed, Deed::CaseStatus(public) if public != PublicState::Unknown);
+        let ends_embargo = matches!(act.command, Command::CaseStatus(public) if public != PublicState::Unknown);
         require!(
             ends_embargo || intent.has_embargo.is_none_or(|said| said == self.in_force.is_some()),
             BadActivity,
@@ -153,8 +155,8 @@ impl CaseState {
              Remove(EmbargoEvent)",
             self.embargo_state()
         );
-        if let (Deed::Refer { id, .. }, Some(quoted)) = (&act.deed, intent.quoted_end)
-            && let Some(Thing::Embargo(version) | Thing::EmbargoInvite(version)) = self.named.get(id)
+        if let (Command::Refer { id, .. }, Some(quoted)) = (&act.command, intent.quoted_end)
+            && let Some(ObjectRef::Embargo(version) | ObjectRef::EmbargoInvite(version)) = self.named.get(id)
         {
             let end = self.versions[*version].end;
             require!(
@@ -169,9 +171,9 @@ impl CaseState {
 
     /// Every active participant reads every entry, so addressing may say only that.
     fn check_addressing(&self, act: &Act, addressees: &[String]) -> Result<()> {
-        let concerned = match &act.deed {
-            Deed::Invite { invitee, .. } => Some(invitee),
-            Deed::OfferOwnership { target } => Some(target),
+        let concerned = match &act.command {
+            Command::Invite { invitee, .. } => Some(invitee),
+            Command::OfferOwnership { target } => Some(target),
             _ => None,
         };
         let (mut named, mut names_all) = (BTreeSet::new(), false);
@@ -208,7 +210,8 @@ impl CaseState {
 
     /// A status or an embargo holds for the whole case, and a participant's status for its sender.
     fn check_subjects(&self, act: &Act, subjects: &[String]) -> Result<()> {
-        let own_seat = self.seats.get(&act.actor).copied().filter(|_| matches!(act.deed, Deed::ParticipantStatus(_)));
+        let own_seat =
+            self.seats.get(&act.actor).copied().filter(|_| matches!(act.command, Command::ParticipantStatus(_)));
         for id in subjects.iter().filter(|id| !self.seed.case.is(id)) {
             // `apply` itself refuses a status that is about another participant.
             require!(

@@ -57,11 +57,11 @@ fn check_among<M: Machine>(from: M, to: M, open: &[M]) -> Result<()> {
 }
 
 macro_rules! machine {
-    ($(#[$doc:meta])* $machine:ident, $name:literal, [$($state:ident = $spelled:literal $word:literal),+], $($from:ident => [$($to:ident),+]),+) => {
+    ($(#[$doc:meta])* $machine:ident, $name:literal, [$($state:ident = $spelling:literal $word:literal),+], $($from:ident => [$($to:ident),+]),+) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray, Serialize, Deserialize)]
         pub enum $machine {
-            $(#[strum(serialize = $spelled)] $state),+
+            $(#[strum(serialize = $spelling)] $state),+
         }
 
         impl Machine for $machine {

@@ -1,17 +1,20 @@
 //! The effects of acts on who is in a case: opening it, invitations, keys, leaving, removal and ownership.
 
 use super::{
-    CaseState, Consent, Membership, PARTICIPANTS_MAX, Participant, Role, Seat,
+    command::Seat,
     machines::{Machine, ReportState},
-    state::{CaseInvite, FullCase, MANAGER, SeatNumber, Thing},
+    state::{
+        CaseInvite, CaseState, Consent, FullCase, MANAGER, Membership, ObjectRef, PARTICIPANTS_MAX, Participant, Role,
+        SeatNumber,
+    },
     vocabulary::Verb,
 };
 use crate::{
     chain::{ActorId, Position, Seed},
+    identity::Manifest,
     refusal,
     refusal::{Refusal, Result},
     require,
-    trust::Manifest,
 };
 
 impl Participant {
@@ -93,7 +96,7 @@ impl CaseState {
         self.participants.iter().map(|each| &each.actor).find(|seated| *seated != actor && seated.address() == address)
     }
 
-    pub(super) fn invite(&mut self, id: &str, invitee: &ActorId, roles: &[Role], message: &str) -> Result<Thing> {
+    pub(super) fn invite(&mut self, id: &str, invitee: &ActorId, roles: &[Role], message: &str) -> Result<ObjectRef> {
         let seat = match self.seats.get(invitee) {
             Some(&seat) => {
                 let participant = &self.participants[seat];
@@ -113,7 +116,7 @@ impl CaseState {
         participant.roles = roles.to_vec();
         participant.consents.clear();
         participant.invite = Some(CaseInvite { id, inviter, roles: roles.to_vec(), message, shown, is_seated: false });
-        Ok(Thing::CaseInvite(seat))
+        Ok(ObjectRef::CaseInvite(seat))
     }
 
     pub(super) fn seat(&mut self, manifest: &Manifest) -> Result<()> {
@@ -175,12 +178,12 @@ impl CaseState {
         Ok(())
     }
 
-    pub(super) fn invite_to_full_case(&mut self, id: &str, invitee: &ActorId, floor: Position) -> Result<Thing> {
+    pub(super) fn invite_to_full_case(&mut self, id: &str, invitee: &ActorId, floor: Position) -> Result<ObjectRef> {
         let seat = self.seat_of(invitee)?;
         let participant = &mut self.participants[seat];
         require!(participant.awaits_full_case(), WrongState, "{invitee} is not due a full-case Invite");
         participant.full_case = FullCase::Invited { id: id.to_owned(), floor, is_answered: false };
-        Ok(Thing::FullCaseInvite(seat))
+        Ok(ObjectRef::FullCaseInvite(seat))
     }
 
     /// `held_stamp` is the reply's stamp, if the ledger holds it.
@@ -247,12 +250,12 @@ impl CaseState {
         Ok(())
     }
 
-    pub(super) fn offer_ownership(&mut self, id: &str, target: &ActorId) -> Result<Thing> {
+    pub(super) fn offer_ownership(&mut self, id: &str, target: &ActorId) -> Result<ObjectRef> {
         let seat = self.seat_of(target)?;
         let is_fit = seat != self.owner && self.participants[seat].is_active();
         require!(is_fit, WrongState, "ownership can go only to another active participant, which {target} is not");
         self.offer = Some((id.to_owned(), seat));
-        Ok(Thing::Offer)
+        Ok(ObjectRef::Offer)
     }
 
     pub(super) fn answer_offer(&mut self, sender: SeatNumber, id: &str, verb: Verb) -> Result<()> {

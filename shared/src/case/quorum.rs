@@ -1,20 +1,7 @@
 //! Who validates a case at each position, and how far a quorum of them has signed.
 
-use serde::{Deserialize, Serialize};
-
-use super::{CaseState, state::MANAGER};
-use crate::trust::PublicKey;
-
-/// A stretch of entries through which one master is a validator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Term {
-    pub first: i32,
-    /// `i32::MAX` while it lasts.
-    pub last: i32,
-    pub master: PublicKey,
-    /// It cannot vote, and still counts among the validators, so that revocations cannot lower the bar.
-    pub is_revoked: bool,
-}
+use super::state::{CaseState, MANAGER, Term};
+use crate::identity::PublicKey;
 
 impl Term {
     fn covers(&self, index: i32) -> bool {

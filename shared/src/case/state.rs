@@ -5,13 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-use super::{
-    Access, Term,
-    machines::{DeploymentState, FixState, PublicState, ReportState, VersionState},
-};
+use super::machines::{DeploymentState, FixState, PublicState, ReportState, VersionState};
 use crate::{
     chain::{ActorId, Position, Seed, Time},
-    trust::Manifest,
+    identity::{Manifest, PublicKey},
 };
 
 /// Large cases notify hundreds of vendors. The manager's own seat is not counted.
@@ -41,7 +38,7 @@ pub struct CaseState {
     pub(super) in_force: Option<VersionNumber>,
     pub(super) offer: Option<(String, SeatNumber)>,
     /// The id of every state-changing act and embargo version, so that none is used twice.
-    pub(super) named: BTreeMap<String, Thing>,
+    pub(super) named: BTreeMap<String, ObjectRef>,
     pub(super) terms: Vec<Term>,
     /// The indexes of the entries that changed the state. They alone give the state at any earlier position.
     pub milestones: Vec<i32>,
@@ -49,7 +46,7 @@ pub struct CaseState {
 
 /// What an id stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Thing {
+pub(super) enum ObjectRef {
     Act,
     CaseInvite(SeatNumber),
     FullCaseInvite(SeatNumber),
@@ -106,6 +103,7 @@ pub struct Participant {
     /// Its open term as a validator.
     pub(super) term: Option<usize>,
     /// Its newest manifest in the ledger. None only between its first Invite and the manager's entry that follows.
+    #[serde(with = "crate::identity::compact")]
     pub manifest: Option<Manifest>,
     /// What the last manifest before any revocation said, so that a revocation cannot shrink the quorum.
     pub validates: bool,
@@ -247,4 +245,26 @@ impl CaseState {
         let numbered = || id.rsplit_once('/')?.1.parse().ok().filter(|seat| self.participant_id(*seat) == id);
         self.seats.get(id).copied().or_else(numbered).filter(|seat| *seat < self.participants.len())
     }
+}
+
+/// Which entries a participant may see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// It has never been active.
+    Nothing,
+    /// It was active until this entry made it otherwise.
+    Through(Position),
+    /// It is active.
+    Everything,
+}
+
+/// A stretch of entries through which one master is a validator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Term {
+    pub first: i32,
+    /// `i32::MAX` while it lasts.
+    pub last: i32,
+    pub master: PublicKey,
+    /// It cannot vote, and still counts among the validators, so that revocations cannot lower the bar.
+    pub is_revoked: bool,
 }

@@ -1,10 +1,9 @@
 //! The effects of a participant's status and of the case's.
 
 use super::{
-    CaseState, Role,
-    deed::Status,
+    command::Status,
     machines::{FixState, Machine, PublicState, ReportState},
-    state::SeatNumber,
+    state::{CaseState, Role, SeatNumber},
 };
 use crate::{refusal::Result, require};
 

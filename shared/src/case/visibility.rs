@@ -1,28 +1,14 @@
 //! Who sees what. Every call, link, page and receipt asks here.
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    CaseState, Consent, Membership, Participant, Role, Version,
     machines::VersionState,
-    state::{FullCase, MANAGER},
+    state::{Access, CaseState, Consent, FullCase, MANAGER, Membership, Participant, Role, Version},
 };
 use crate::{
     chain::{ActorId, CaseId, Position, Time},
     refusal,
     refusal::Refusal,
 };
-
-/// Which entries a participant may see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Access {
-    /// It has never been active.
-    Nothing,
-    /// It was active until this entry made it otherwise.
-    Through(Position),
-    /// It is active.
-    Everything,
-}
 
 /// The one answer both for a case that does not exist and for one that the caller may not know of.
 pub fn not_found(case: CaseId) -> Refusal {
@@ -52,7 +38,7 @@ pub struct Invitation<'a> {
 
 impl CaseState {
     /// The last entry that `actor` may see of a chain that ends at `tail`, or nothing if it may not know of the case.
-    pub fn horizon(&self, actor: &ActorId, tail: Position) -> Option<Position> {
+    pub fn cut_off(&self, actor: &ActorId, tail: Position) -> Option<Position> {
         match self.participant(actor)?.access {
             Access::Nothing => None,
             Access::Through(cut_off) => Some(cut_off),

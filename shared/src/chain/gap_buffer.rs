@@ -5,7 +5,11 @@ use std::{
     time::Duration,
 };
 
-use super::{CaseId, Entry, Hash, Hex, Position};
+use super::{
+    entry::{Entry, Position},
+    ids::{CaseId, Hash, Hex},
+};
+use crate::refusal::Result;
 
 /// How long an entry waits. What has gone unused this long is more likely false than early.
 const HOLD_MAX: Duration = Duration::from_secs(600);
@@ -14,7 +18,7 @@ const HOLD_MAX: Duration = Duration::from_secs(600);
 const OVERHEAD_BYTES: usize = 2048;
 
 /// What the buffer holds: an entry, with whatever its receiver has worked out about it.
-pub trait Held {
+pub trait Buffered {
     fn entry(&self) -> &Entry;
 }
 
@@ -53,7 +57,7 @@ struct Waiting<T> {
     bytes: usize,
 }
 
-impl<T: Held> Waiting<T> {
+impl<T: Buffered> Waiting<T> {
     fn rank(&self) -> Option<Rank> {
         let ((farthest, _), _) = self.entries.last_key_value()?;
         Some((self.tail_index.is_none(), i64::from(farthest.index) - i64::from(self.tail_index.unwrap_or(-1))))
@@ -73,7 +77,7 @@ impl<T: Held> Waiting<T> {
         self.entries.range((of, Hex([0; 32]))..=(of, Hex([0xff; 32]))).map(|(key, _)| *key)
     }
 
-    /// Among rivals, one that a held entry builds on is the likelier to be true.
+    /// Among rivals, one that a buffered entry builds on is the likelier to be true.
     fn take_successor(&mut self, tail: Position) -> Option<T> {
         let is_built_on = |hash| self.successors(Position { index: tail.index + 1, hash }).next().is_some();
         self.remove(self.successors(tail).max_by_key(|(_, hash)| is_built_on(*hash))?)
@@ -84,7 +88,7 @@ fn cost(entry: &Entry) -> usize {
     entry.text_bytes() + OVERHEAD_BYTES
 }
 
-impl<T: Held> GapBuffer<T> {
+impl<T: Buffered> GapBuffer<T> {
     pub fn new(limits: BufferLimits) -> Self {
         Self { limits, cases: BTreeMap::new(), eviction_order: BTreeSet::new(), bytes: 0 }
     }
@@ -92,7 +96,7 @@ impl<T: Held> GapBuffer<T> {
     /// Holds `item`, for a case whose tail is at `tail_index` or that has no seed. Returns what had to make room,
     /// which may be the item itself.
     #[must_use]
-    pub fn hold(&mut self, item: T, tail_index: Option<i32>, now: Duration) -> Vec<T> {
+    pub fn insert(&mut self, item: T, tail_index: Option<i32>, now: Duration) -> Vec<T> {
         let (limits, entry) = (self.limits, item.entry());
         let (case, key, bytes) = (entry.case, (entry.predecessor(), entry.position().hash), cost(entry));
         let mut dropped = Vec::new();
@@ -113,7 +117,7 @@ impl<T: Held> GapBuffer<T> {
         dropped
     }
 
-    /// Offers `commit` each held entry that extends the tail, for as long as there is one. `commit` says whether it
+    /// Offers `commit` each buffered entry that extends the tail, for as long as there is one. `commit` says whether it
     /// stored the entry. Run it after each commit, and when a seed arrives: the genesis hash is a tail like any other.
     pub fn drain<E>(
         &mut self,
@@ -151,8 +155,8 @@ impl<T: Held> GapBuffer<T> {
         });
     }
 
-    /// The case's held entries, nearest first.
-    pub fn held(&self, case: CaseId) -> impl Iterator<Item = &T> {
+    /// The case's buffered entries, nearest first.
+    pub fn buffered(&self, case: CaseId) -> impl Iterator<Item = &T> {
         self.cases.get(&case).into_iter().flat_map(|waiting| waiting.entries.values().map(|(item, _)| &**item))
     }
 

@@ -2,7 +2,7 @@
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::ActorId;
+use super::ids::ActorId;
 use crate::refusal::is_unsafe_to_show;
 
 /// One form for all the ways to type a name: in any letter case, with any spacing, with composed or separate accents,

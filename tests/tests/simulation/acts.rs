@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use case_manager::core::NewCase;
+use caseledger_client::system::random_uuid;
+use caseledger_ledger::{Core, Purpose, Reader};
 use caseledger_shared::{
     case::Role,
     chain::CaseId,
-    core::{Core, Purpose},
-    protocol::Receipt,
+    messages::{Receipt, Submission},
     refusal::Result,
-    serve::parse_submission,
 };
 use caseledger_tests::{add, note, on};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ impl World {
 
     /// The actor and the activity of a plausible next act.
     fn invent(&mut self, case: CaseId) -> Option<(usize, Value)> {
-        let state = &self.manager.core.as_mut()?.base().store.case(case).unwrap()?.state;
+        let state = &self.manager.core.as_mut()?.ledger_mut().store.case(case).unwrap()?.state;
         let (anyone, other) =
             (self.random.usize(..ORGANISATIONS), self.organisations[self.random.usize(..ORGANISATIONS)].actor());
         let owner = self.organisations.iter().position(|organisation| organisation.actor() == state.owner())?;
@@ -87,12 +87,18 @@ impl World {
         let site = &mut self.sites[place];
         let now = site.machine.now(self.now);
         if let Some(replica) = site.machine.core.as_mut().filter(|_| site.organisation == organisation) {
-            let act = parse_submission(&case.to_string(), Ok(text), self.organisations[organisation].actor(), now.wall);
+            let act = Submission::parse(
+                &case.to_string(),
+                Ok(text),
+                self.organisations[organisation].actor(),
+                now.wall,
+                random_uuid,
+            );
             let answers = self.answers.clone();
             let keep = move |results: Result<Vec<_>>| {
                 answers.lock().push((case, organisation, results.and_then(|mut results| results.remove(0))))
             };
-            replica.forward(vec![act], Box::new(keep), now);
+            Reader::new(replica).role().forward(vec![act], Box::new(keep), now);
         } else if self.manager.core.is_some() {
             let is_signed = self.random.u8(..4) < if organisation == PROTECTED { 3 } else { 1 };
             let result = self.submit_directly(organisation, case, &text, is_signed);
@@ -111,18 +117,19 @@ impl World {
         let (identity, true_time) = (self.organisations[organisation].clone(), self.now);
         let (manager, now) = self.manager();
         // The command publishes its manifest before each act.
-        manager.base().admit(identity.manifest()).unwrap();
+        manager.ledger_mut().admit(identity.manifest()).unwrap();
         manager.check_grant(&grant(&identity), Purpose::Ledger, now)?;
-        let mut act = parse_submission(&case.to_string(), Ok(text.into()), identity.actor(), true_time.wall);
+        let mut act =
+            Submission::parse(&case.to_string(), Ok(text.into()), identity.actor(), true_time.wall, random_uuid);
         if let Ok(draft) = &mut act.draft {
-            if let Ok((_, horizon)) = manager.base().store.visible(case, identity.actor()) {
-                draft.stamp(horizon).unwrap();
+            if let Ok(cut_off) = manager.ledger_mut().view(case, identity.actor()).map(|view| view.cut_off()) {
+                draft.stamp(cut_off).unwrap();
             }
             if is_signed {
                 draft.sign(identity.key());
             }
         }
-        let result = manager.submit(identity.actor(), None, vec![act], now).remove(0);
+        let result = manager.submit(identity.actor(), vec![act], now).remove(0);
         let is_new = result.as_ref().is_ok_and(|receipt| !receipt.duplicate);
         assert!(!is_new || is_signed || organisation != PROTECTED, "a protected actor's act is admitted with no proof");
         result

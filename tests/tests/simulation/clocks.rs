@@ -2,17 +2,13 @@
 
 use std::time::Duration;
 
-use caseledger_shared::{
-    chain::Time,
-    core::{Core, Purpose},
-    refusal::Reason,
-    trust::Grant,
-};
+use caseledger_ledger::{Core, Purpose};
+use caseledger_shared::{chain::Time, identity::Grant, refusal::Reason};
 use caseledger_tests::note;
 
 use crate::{
     script::{BYSTANDER, CASE, GUEST, OWNER},
-    world::{World, grant},
+    world::{ORGANISATIONS, World, grant, identity},
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -21,7 +17,7 @@ const YEAR_SECONDS: i64 = 365 * 86_400;
 impl World {
     fn date_of_new_note(&mut self) -> Time {
         let index = self.write(OWNER, note("dated")).unwrap();
-        self.manager().0.base().store.entry(CASE, index).unwrap().received_at
+        self.manager().0.ledger_mut().store.unfiltered().entry(CASE, index).unwrap().received_at
     }
 
     /// Every clock is right, and uptime has stood still, as on a machine that has slept.
@@ -151,7 +147,18 @@ fn a_replica_whose_clock_is_behind_says_why_it_does_not_sign() {
     world.sites[GUEST].machine.skew_seconds = 0;
     world.idle(6);
     let tail = world.tail();
-    assert_eq!(world.manager().0.base().signed(CASE, tail).unwrap().by_quorum, Some(tail));
+    assert_eq!(
+        world
+            .manager()
+            .0
+            .ledger_mut()
+            .view(CASE, identity(ORGANISATIONS, 1).actor())
+            .unwrap()
+            .signed()
+            .unwrap()
+            .by_quorum,
+        Some(tail)
+    );
     assert_eq!(world.replica(GUEST).condition(CASE).unwrap().to_string(), "Following");
     assert_eq!(world.replica(GUEST).clock_warning(), None);
 }

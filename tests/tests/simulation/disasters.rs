@@ -5,15 +5,15 @@
 
 use std::time::Duration;
 
+use caseledger_ledger::Core;
 use caseledger_shared::{
     chain::{CaseId, Position},
-    core::Core,
-    protocol::HeadToken,
-    store::Mark,
+    messages::HeadToken,
 };
+use caseledger_store::LogOffset;
+use caseledger_tests::{FakeDisk, Platters};
 
 use crate::{
-    disk::{FakeDisk, Platters},
     paths::Path,
     world::{ORGANISATIONS, World},
 };
@@ -24,7 +24,7 @@ const DAY_SECONDS: i64 = 86_400;
 /// The manager's disk at some moment, and the head tokens that the first site then had.
 pub struct Snapshot {
     platters: Platters,
-    end: Mark,
+    end: LogOffset,
     old_tokens: Vec<HeadToken>,
 }
 
@@ -65,7 +65,7 @@ impl World {
     }
 
     /// Whether the site has, for good, a head token from when the log had gone past `end`.
-    fn can_prove_more_than(&mut self, place: usize, end: Mark) -> bool {
+    fn can_prove_more_than(&mut self, place: usize, end: LogOffset) -> bool {
         let now = self.now;
         self.replica(place).flush(now).unwrap();
         self.sites[place].machine.commit();
@@ -136,7 +136,7 @@ impl World {
     }
 
     fn wipe_manager(&mut self) {
-        let prover = (0..self.sites.len()).find(|place| self.can_prove_more_than(*place, Mark::default()));
+        let prover = (0..self.sites.len()).find(|place| self.can_prove_more_than(*place, LogOffset::default()));
         self.crash_manager();
         self.manager.wipe();
         self.boot_manager();
@@ -160,9 +160,9 @@ impl World {
         let site = &self.sites[place];
         site.link.as_ref().filter(|_| !self.oracle.has_second_history(case))?;
         let (actor, tail) = (site.machine.identity.actor().clone(), self.replica(place).tail(case).unwrap()?);
-        let (_, horizon) = self.manager().0.base().store.visible(case, &actor).ok()?;
-        let index = (tail == horizon && tail.index > 0).then(|| self.random.i32(0..tail.index))?;
-        Some((place, case, self.manager().0.base().store.position_at(case, index).unwrap()?))
+        let cut_off = self.manager().0.ledger_mut().view(case, &actor).ok()?.cut_off();
+        let index = (tail == cut_off && tail.index > 0).then(|| self.random.i32(0..tail.index))?;
+        Some((place, case, self.manager().0.ledger_mut().store.position_at(case, index).unwrap()?))
     }
 
     fn rot_at_manager(&mut self) {
@@ -171,7 +171,7 @@ impl World {
         if !flip_bit(&self.manager.disk, case, entry, self.random.usize(..)) {
             return;
         }
-        // A start that comes across it before it is mended begins a recovery.
+        // A start that comes across it before it is repaired begins a recovery.
         self.oracle.has_had_loss = true;
         self.snapshot = None;
         if self.random.bool() {
@@ -182,7 +182,10 @@ impl World {
             self.oracle.is_stale = true;
             self.paths.reach(Path::RotAtManagersStart);
         } else {
-            assert!(self.manager().0.base().store.entry(case, entry.index).is_err(), "a damaged entry is served");
+            assert!(
+                self.manager().0.ledger_mut().store.unfiltered().entry(case, entry.index).is_err(),
+                "a damaged entry is served"
+            );
             self.paths.reach(Path::RotAtManager);
         }
         self.run(STEPS);
@@ -193,9 +196,12 @@ impl World {
         if has_false_tail && self.oracle.stranded.contains(&(place, case)) {
             return;
         }
-        _ = self.manager().0.base().store.entry(case, entry.index);
+        _ = self.manager().0.ledger_mut().store.unfiltered().entry(case, entry.index);
         self.idle(3);
-        assert_eq!(self.manager().0.base().store.entry(case, entry.index).map(|entry| entry.position()), Ok(entry));
+        assert_eq!(
+            self.manager().0.ledger_mut().store.unfiltered().entry(case, entry.index).map(|entry| entry.position()),
+            Ok(entry)
+        );
     }
 
     fn rot_at_replica(&mut self) {
@@ -205,12 +211,18 @@ impl World {
             return;
         }
         self.paths.reach(Path::RotAtReplica);
-        assert!(self.replica(place).base().store.entry(case, entry.index).is_err(), "a damaged entry is served");
+        assert!(
+            self.replica(place).ledger_mut().store.unfiltered().entry(case, entry.index).is_err(),
+            "a damaged entry is served"
+        );
         self.run(STEPS);
         self.operate();
-        _ = self.replica(place).base().store.entry(case, entry.index);
+        _ = self.replica(place).ledger_mut().store.unfiltered().entry(case, entry.index);
         self.idle(3);
-        assert_eq!(self.replica(place).base().store.entry(case, entry.index).map(|entry| entry.position()), Ok(entry));
+        assert_eq!(
+            self.replica(place).ledger_mut().store.unfiltered().entry(case, entry.index).map(|entry| entry.position()),
+            Ok(entry)
+        );
     }
 
     /// The manager's clock, one replica's, or both go wrong, each in its own way.

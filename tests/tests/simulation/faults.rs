@@ -2,12 +2,13 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use caseledger_proto::{self as pb, manager_message::Kind as Down};
-use caseledger_shared::{
-    core::Core,
-    protocol::{Statement, ToManager},
-    serve::{link_wire::up_to_wire, wire::entry_to_wire},
+use caseledger_ledger::Core;
+use caseledger_proto::{
+    self as pb,
+    convert::{entry_to_wire, up_to_wire},
+    manager_message::Kind as Down,
 };
+use caseledger_shared::messages::{Statement, ToManager};
 use caseledger_tests::{forge, forged_note, note};
 use fastrand::Rng;
 
@@ -108,7 +109,7 @@ impl World {
         let machine = &mut self.sites[place].machine;
         let (Some(case), Some(replica)) = (self.random.choice(&self.cases).copied(), &mut machine.core) else { return };
         let Some(tail) = replica.tail(case).unwrap().filter(|tail| tail.index >= 0) else { return };
-        let Ok(last) = replica.base().store.entry(case, tail.index) else { return };
+        let Ok(last) = replica.ledger_mut().store.unfiltered().entry(case, tail.index) else { return };
         let (last, actor) = (entry_to_wire(last, true), machine.identity.actor().as_str());
         let next = forged_note(&last, actor);
         let entry = match self.random.u8(..6) {
@@ -129,7 +130,7 @@ impl World {
             return;
         };
         let position = replica
-            .base()
+            .ledger_mut()
             .store
             .case(case)
             .unwrap()

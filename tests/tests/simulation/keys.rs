@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use caseledger_proto::{self as pb, manager_message::Kind as Down};
+use caseledger_ledger::Core;
+use caseledger_proto::{self as pb, convert::entry_to_wire, manager_message::Kind as Down};
 use caseledger_shared::{
     chain::Entry,
-    core::Core,
-    export::Line,
-    protocol::Gossip,
-    serve::wire::entry_to_wire,
-    trust::{ForkProof, Manifest},
+    identity::{ForkProof, Manifest},
+    messages::Gossip,
+    verify::Line,
 };
 use caseledger_tests::{forged_note, note, on};
 
@@ -35,7 +34,7 @@ impl World {
         if self.manager.core.is_some() {
             self.oracle.revoked.insert(owner);
             let (manager, now) = self.manager();
-            manager.base().admit(&revocation).unwrap();
+            manager.ledger_mut().admit(&revocation).unwrap();
             manager.follow_up_keys(now).unwrap();
         }
     }
@@ -48,11 +47,11 @@ impl World {
             return;
         };
         let Some((seed, tail)) =
-            replica.base().store.case(case).unwrap().map(|case| (case.state.seed.clone(), case.tail))
+            replica.ledger_mut().store.case(case).unwrap().map(|case| (case.state.seed.clone(), case.tail))
         else {
             return;
         };
-        let Ok(last) = replica.base().store.entry(case, tail.index.max(0)) else { return };
+        let Ok(last) = replica.ledger_mut().store.unfiltered().entry(case, tail.index.max(0)) else { return };
         let entry = forged_note(&entry_to_wire(last, true), site.machine.identity.actor().as_str());
         let vote = self.manager.identity.validate(&seed, Entry::try_from(entry.clone()).unwrap().position());
         self.oracle.cheated.insert((place, case));
@@ -67,13 +66,16 @@ impl World {
             return self.oracle.signed.retain(|(site, _), _| *site != place);
         };
         for &case in &self.cases {
-            let base = replica.base();
+            let ledger = replica.ledger_mut();
             if let Some(before) = self.oracle.signed.get(&(place, case)) {
-                assert_ne!(base.store.holds(case, *before), Ok(false), "a replica has given up a signed entry");
+                assert_ne!(ledger.store.holds(case, *before), Ok(false), "a replica has given up a signed entry");
             }
-            assert!(!base.is_forked(case) || self.oracle.is_exempt(place, case), "an honest manager is accused");
-            self.paths.reach_if(base.is_forked(case), Path::ReplicaProvedFork);
-            if let Some(vote) = base.managers_vote(case).unwrap() {
+            assert!(
+                !ledger.forks.is_forked(case) || self.oracle.is_exempt(place, case),
+                "an honest manager is accused"
+            );
+            self.paths.reach_if(ledger.forks.is_forked(case), Path::ReplicaProvedFork);
+            if let Some(vote) = ledger.validations().managers_vote(case).unwrap() {
                 self.oracle.signed.insert((place, case), vote.ledger_position);
             }
         }
@@ -81,16 +83,20 @@ impl World {
 
     /// With every link opened afresh: the manager's signature reaches every replica, and a second history is proved.
     pub fn check_validations(&mut self) {
-        let manager = self.manager.core.as_mut().unwrap().base();
+        let manager = self.manager.core.as_mut().unwrap().ledger_mut();
         for (place, site) in self.sites.iter_mut().enumerate().filter(|(_, site)| site.link.is_some()) {
-            let replica = site.machine.core.as_mut().unwrap().base();
+            let replica = site.machine.core.as_mut().unwrap().ledger_mut();
             for &case in self.cases.iter().filter(|case| !self.oracle.stranded.contains(&(place, **case))) {
-                let Ok((_, horizon)) = manager.store.visible(case, site.machine.identity.actor()) else { continue };
-                let Some(signed) = replica.managers_vote(case).unwrap().map(|vote| vote.ledger_position) else {
+                let Ok(cut_off) = manager.view(case, site.machine.identity.actor()).map(|view| view.cut_off()) else {
+                    continue;
+                };
+                let Some(signed) = replica.validations().managers_vote(case).unwrap().map(|vote| vote.ledger_position)
+                else {
                     panic!("no signature has come")
                 };
-                if replica.is_forked(case) {
-                    let (_, lines) = replica.evidence(case, "").unwrap().unwrap();
+                if replica.forks.is_forked(case) {
+                    let (_, lines) =
+                        replica.view(case, site.machine.identity.actor()).unwrap().evidence("").unwrap().unwrap();
                     let mut proof = None;
                     for line in lines {
                         match Line::parse(&line).unwrap() {
@@ -103,10 +109,10 @@ impl World {
                 } else {
                     // A second history that only goes on from where the first one ends contradicts nothing yet.
                     let is_extension =
-                        self.oracle.cheated.contains(&(place, case)) && replica.store.holds(case, horizon).unwrap();
+                        self.oracle.cheated.contains(&(place, case)) && replica.store.holds(case, cut_off).unwrap();
                     assert!(
-                        signed == horizon || is_extension,
-                        "site {place} has {signed} signed in {case}, and the manager {horizon}"
+                        signed == cut_off || is_extension,
+                        "site {place} has {signed} signed in {case}, and the manager {cut_off}"
                     );
                 }
             }
@@ -122,10 +128,12 @@ impl World {
                 continue;
             };
             if validators.len() > 1
-                && validators.iter().all(|term| !manager.wallet().of_master(&term.master).unwrap().is_revocation())
+                && validators
+                    .iter()
+                    .all(|term| !manager.keys.keyring().of_master(&term.master).unwrap().is_revocation())
             {
                 assert_eq!(
-                    manager.signed(case, tail).unwrap().by_quorum,
+                    manager.view(case, identity(ORGANISATIONS, 1).actor()).unwrap().signed().unwrap().by_quorum,
                     Some(tail),
                     "a full set of validators makes no quorum"
                 );
@@ -154,7 +162,9 @@ fn a_cut_off_that_was_signed_just_as_the_manager_rotated_is_signed_again() {
     assert!(!under_old_key.is_empty() && !new_manifest.is_empty());
     new_manifest.into_iter().chain(under_old_key).for_each(|message| world.gossip_down(GUEST, message));
 
-    let signed = |world: &mut World| world.replica(GUEST).base().managers_vote(CASE).unwrap().unwrap().index();
+    let signed = |world: &mut World| {
+        world.replica(GUEST).ledger_mut().validations().managers_vote(CASE).unwrap().unwrap().index()
+    };
     assert!(signed(&mut world) < removal);
     world.idle(2);
     assert_eq!(signed(&mut world), removal);

@@ -2,15 +2,14 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use caseledger_ledger::{CaseStore, Checkpoint, Core, Disclosure, Setup, Tuning};
 use caseledger_shared::{
     chain::{NodeId, Now, Time},
-    core::{Base, Core, Setup},
-    store::{Checkpoint, Disk, Mark, Seal, Store, Tuning},
-    trust::{Identity, Manifest},
+    identity::{Identity, Manifest},
 };
+use caseledger_store::{BatchHeader, Disk, LogOffset};
+use caseledger_tests::{FakeDisk, FakeIndex, Platters};
 use fastrand::Rng;
-
-use crate::disk::{FakeDisk, FakeIndex, Platters};
 
 /// Small enough that a short run rolls segments, checkpoints and evicts cases.
 pub const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
@@ -24,10 +23,10 @@ pub struct Machine<C, Output> {
     /// How many seconds its wall clock is ahead.
     pub skew_seconds: i64,
     /// The last batch that is durable.
-    pub durable: Option<Seal>,
+    pub durable: Option<BatchHeader>,
     checkpoint: Option<Checkpoint>,
     /// What the core has produced, each with the place up to which the log must be durable first.
-    held_back: VecDeque<(Mark, Output)>,
+    held_back: VecDeque<(LogOffset, Output)>,
 }
 
 impl<C: Core, Output> Machine<C, Output> {
@@ -41,33 +40,30 @@ impl<C: Core, Output> Machine<C, Output> {
         Now { wall: Time(true_time.wall.0 + self.skew_seconds * 1_000_000), ..true_time }
     }
 
-    pub fn durable_end(&self) -> Mark {
-        self.durable.map_or(Mark::default(), |batch| batch.end())
+    pub fn durable_end(&self) -> LogOffset {
+        self.durable.map_or(LogOffset::default(), |batch| batch.end())
     }
 
-    pub fn boot(&mut self, manager: Option<Manifest>, open: impl FnOnce(Base) -> C) {
-        assert!(Store::index_fits(&*self.disk, &*self.index), "the index is ahead of the log");
-        let store = Store::open(self.disk.clone(), self.index.clone(), TUNING).unwrap();
-        self.durable = store.last_seal();
-        self.core = Some(open(
-            Base::open(
-                store,
-                Setup {
-                    identity: self.identity.clone(),
-                    node: self.node,
-                    manager,
-                    pins: Vec::new(),
-                    revocations: Vec::new(),
-                },
-            )
-            .unwrap(),
-        ));
+    /// `manager` is None for the manager itself.
+    pub fn boot(&mut self, manager: Option<Manifest>, open: impl FnOnce(CaseStore, Setup) -> C) {
+        assert!(CaseStore::index_fits(&*self.disk, &*self.index).unwrap(), "the index is ahead of the log");
+        let store = CaseStore::open(self.disk.clone(), self.index.clone(), TUNING).unwrap();
+        self.durable = store.last_batch();
+        let setup = Setup {
+            identity: self.identity.clone(),
+            node: self.node,
+            manager: manager.unwrap_or_else(|| self.identity.manifest().clone()),
+            pins: Vec::new(),
+            revocations: Vec::new(),
+            disclosure: Disclosure::default(),
+        };
+        self.core = Some(open(store, setup));
     }
 
     pub fn crash(&mut self, random: &mut Rng) {
         if let Some(core) = &mut self.core
             && random.bool()
-            && let Some((batch, _)) = core.base().store.take_batch()
+            && let Some((batch, _)) = core.ledger_mut().store.take_batch()
         {
             self.disk.0.lock().fails_next_sync = true;
             _ = batch.commit(&*self.disk);
@@ -102,7 +98,7 @@ impl<C: Core, Output> Machine<C, Output> {
 
     pub fn hold_back(&mut self, output: Output) {
         let core = self.core.as_mut().expect("only a running node has output");
-        self.held_back.push_back((core.base().store.end(), output));
+        self.held_back.push_back((core.ledger_mut().store.end(), output));
     }
 
     pub fn release(&mut self) -> Option<Output> {
@@ -112,11 +108,11 @@ impl<C: Core, Output> Machine<C, Output> {
 
     pub fn commit(&mut self) {
         let Some(core) = &mut self.core else { return };
-        let store = &mut core.base().store;
+        let store = &mut core.ledger_mut().store;
         if let Some((batch, _)) = store.take_batch() {
             self.checkpoint = store.begin_checkpoint(false).or(self.checkpoint.take());
             batch.commit(&*self.disk).unwrap();
-            self.durable = Some(batch.seal());
+            self.durable = Some(batch.header());
             store.batch_written(batch);
         }
     }
@@ -124,9 +120,9 @@ impl<C: Core, Output> Machine<C, Output> {
     /// What a node does now and then: it notices new identity files, and keeps the index and the high-water mark.
     pub fn keep_up(&mut self) {
         let Some(core) = &mut self.core else { return };
-        core.base().adopt(self.identity.clone()).unwrap();
+        core.ledger_mut().adopt(self.identity.clone()).unwrap();
         if let Some(checkpoint) = self.checkpoint.take() {
-            core.base().store.end_checkpoint(Some(checkpoint.write().unwrap()));
+            core.ledger_mut().store.end_checkpoint(Some(checkpoint.write().unwrap()));
         }
         self.disk.set_high_water(self.durable_end()).unwrap();
     }

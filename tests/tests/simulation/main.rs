@@ -6,7 +6,6 @@
 mod acts;
 mod clocks;
 mod disasters;
-mod disk;
 mod faults;
 mod keys;
 mod machine;
@@ -24,8 +23,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use paths::Paths;
-use world::World;
+
+use self::{paths::Paths, world::World};
 
 const STEPS: usize = 400;
 /// So many seeds reach every path.

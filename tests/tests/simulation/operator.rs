@@ -1,7 +1,7 @@
 //! The manager's operator, who follows the manual.
 
 use case_manager::core::Progress;
-use caseledger_shared::core::Core;
+use caseledger_ledger::Core;
 
 use crate::{paths::Path, world::World};
 
@@ -34,7 +34,7 @@ impl World {
             let actors: Vec<_> = self.organisations.iter().map(|each| each.actor().clone()).collect();
             let (manager, now) = self.manager();
             assert!(
-                actors.iter().all(|actor| manager.base().store.visible(case, actor).is_err()),
+                actors.iter().all(|actor| manager.ledger_mut().view(case, actor).is_err()),
                 "a forked case is served"
             );
             manager.release_fork(case, now).unwrap();
@@ -76,16 +76,16 @@ impl World {
 
     /// The manager holds again all that a linked replica has its signature on, under its present key.
     fn check_signed_is_back(&mut self) {
-        let manager = self.manager.core.as_mut().unwrap().base();
+        let manager = self.manager.core.as_mut().unwrap().ledger_mut();
         // Entries come back from the highest down, so a case waits for a replica that showed more and then went away.
         let is_any_away = self.sites.iter().any(|site| site.is_away);
         for site in self.sites.iter_mut().filter(|site| site.link.is_some()) {
             for &case in self.cases.iter().filter(|case| !self.oracle.has_second_history(**case)) {
-                if is_any_away && manager.store.needs_mending(case) {
+                if is_any_away && manager.store.needs_repair(case) {
                     continue;
                 }
-                let vote = site.machine.core.as_mut().unwrap().base().managers_vote(case).unwrap();
-                if let Some(vote) = vote.filter(|vote| vote.is_under(manager.identity().manifest())) {
+                let vote = site.machine.core.as_mut().unwrap().ledger_mut().validations().managers_vote(case).unwrap();
+                if let Some(vote) = vote.filter(|vote| vote.is_under(manager.keys.identity().manifest())) {
                     assert_eq!(manager.store.holds(case, vote.ledger_position), Ok(true), "a signed entry is not back");
                     self.paths.reach(Path::SignedEntriesBack);
                 }

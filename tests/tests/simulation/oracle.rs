@@ -8,15 +8,15 @@ use std::{
 
 use case_manager::core::Outgoing;
 use case_replica::core::{Condition, LinkState};
+use caseledger_ledger::{CaseStore, Core, Purpose};
 use caseledger_shared::{
     case::{Act, CaseState, Consent, Context, Membership},
     chain::{ActorId, CaseId, Hash, Position, Time},
-    core::{CLOCK_SKEW_MAX, Core, Purpose},
-    protocol::{Gossip, Receipt, ToReplica},
-    refusal::Reason,
-    store::{Mark, Store},
+    messages::{Gossip, Receipt, ToReplica},
+    refusal::{Reason, Result},
+    timing::CLOCK_SKEW_MAX,
 };
-
+use caseledger_store::LogOffset;
 use caseledger_tests::note;
 
 use crate::{
@@ -44,12 +44,12 @@ pub struct Oracle {
     /// Those that it has made and then lost for good.
     lost: HashSet<Hash>,
     receipts: Vec<(CaseId, Receipt)>,
-    /// The running manager lacks entries or facts, and the replicas can show it. It must serve nobody.
+    /// The running manager lacks entries or metadata records, and the replicas can show it. It must serve nobody.
     pub is_stale: bool,
     /// Without this, a manager has no reason to be in recovery.
     pub has_had_loss: bool,
     /// Each head token of the present history: where the log ended, and the sequence of the manager's key.
-    pub head_tokens: HashMap<Vec<u8>, (Mark, u32)>,
+    pub head_tokens: HashMap<Vec<u8>, (LogOffset, u32)>,
     /// The organisations that have been revoked, although the manager may have lost that since.
     pub revoked: BTreeSet<usize>,
     /// Each position that the manager has sent a site its signature on.
@@ -124,7 +124,7 @@ impl Oracle {
         new
     }
 
-    fn truth(&mut self, store: &mut Store, case: CaseId, at: Position) -> Rc<Truth> {
+    fn truth(&mut self, store: &mut CaseStore, case: CaseId, at: Position) -> Rc<Truth> {
         if let Some(known) = self.truths.get(&at.hash) {
             return known.clone();
         }
@@ -134,7 +134,7 @@ impl Oracle {
             let (dated, state) = (seed.published, CaseState::new(seed));
             Truth { state, seen: BTreeMap::new(), active: Vec::new(), predecessor: None, dated, is_embargos_end: false }
         } else {
-            let entry = store.entry(case, at.index).unwrap();
+            let entry = store.unfiltered().entry(case, at.index).unwrap();
             assert_eq!(entry.position(), at, "the chain is broken");
             let before = self.truth(store, case, entry.predecessor());
             let (mut state, mut seen) = (before.state.clone(), before.seen.clone());
@@ -158,7 +158,7 @@ impl Oracle {
     }
 
     /// Checks a node's copy if it has changed, and returns its tail and what follows from it. An incomplete copy has none.
-    fn check_copy(&mut self, node: usize, store: &mut Store, case: CaseId) -> Option<(Position, Rc<Truth>)> {
+    fn check_copy(&mut self, node: usize, store: &mut CaseStore, case: CaseId) -> Option<(Position, Rc<Truth>)> {
         let Some(tail) = store
             .case(case)
             .unwrap()
@@ -196,7 +196,7 @@ impl World {
         if self.oracle.is_stale {
             let is_served = |organisation| manager.check_grant(&grant(organisation), Purpose::Ledger, now).is_ok();
             assert!(!self.organisations.iter().any(is_served), "a stale manager serves a participant");
-            assert_eq!(manager.base().store.appended(), 0, "a stale manager writes an entry");
+            assert_eq!(manager.ledger_mut().store.appended(), 0, "a stale manager writes an entry");
         } else if let Err(refusal) = manager.check_serving() {
             assert!(self.oracle.has_had_loss || !refusal.message.contains("in recovery"), "a whole log is accused");
         }
@@ -227,7 +227,7 @@ impl World {
     /// Returns what follows from the manager's chain, if that is the whole truth now.
     fn check_managers_copy(&mut self, case: CaseId) -> Option<Rc<Truth>> {
         let (is_skewed, manager) = (self.manager.skew_seconds != 0, self.manager.core.as_mut()?);
-        let (tail, truth) = self.oracle.check_copy(MANAGER, &mut manager.base().store, case)?;
+        let (tail, truth) = self.oracle.check_copy(MANAGER, &mut manager.ledger_mut().store, case)?;
         for entry in self.oracle.extend_history(tail) {
             // `apply` lets the manager end an embargo only in an entry dated at its end. So none has ended early.
             assert!(entry.dated <= self.now.wall + CLOCK_SKEW_MAX, "an entry is dated ahead of its time");
@@ -243,11 +243,14 @@ impl World {
             self.oracle.checked.remove(&(place, case));
             return;
         };
-        let tail = self.oracle.check_copy(place, &mut replica.base().store, case).map(|(tail, _)| tail);
-        assert!(replica.held(case).all(|held| Some(held.entry.predecessor()) != tail), "a held entry extends the tail");
+        let tail = self.oracle.check_copy(place, &mut replica.ledger_mut().store, case).map(|(tail, _)| tail);
+        assert!(
+            replica.buffered(case).all(|held| Some(held.entry.predecessor()) != tail),
+            "a held entry extends the tail"
+        );
         if let Some(truth) = truth.filter(|_| !self.oracle.stranded.contains(&(place, case))) {
             let may_see = truth.seen.get(site.machine.identity.actor()).copied();
-            for position in replica.held(case).map(|held| held.entry.position()).chain(tail) {
+            for position in replica.buffered(case).map(|held| held.entry.position()).chain(tail) {
                 let is_allowed = may_see.is_some_and(|last| position.index <= last);
                 assert!(
                     is_allowed || !self.oracle.canonical.contains(&position.hash),
@@ -255,9 +258,9 @@ impl World {
                 );
             }
         }
-        let is_holding = replica.held(case).next().is_some();
+        let is_holding = replica.buffered(case).next().is_some();
         let condition = replica.condition(case).unwrap();
-        if is_holding && *replica.link_state() == LinkState::Connected && !replica.base().is_forked(case) {
+        if is_holding && *replica.link_state() == LinkState::Connected && !replica.ledger().forks.is_forked(case) {
             assert!(replica.owes_reject(case) || site.rejected.contains(&case), "a gap has had no Reject");
         } else if condition == Condition::Following {
             site.rejected.remove(&case);
@@ -273,7 +276,7 @@ impl World {
         let oracle = &mut self.oracle;
         oracle.lost.extend(std::mem::take(&mut oracle.canonical));
         oracle.head_tokens.clear();
-        let store = &mut self.manager.core.as_mut().unwrap().base().store;
+        let store = &mut self.manager.core.as_mut().unwrap().ledger_mut().store;
         for &case in &self.cases {
             let whole = oracle.check_copy(MANAGER, store, case);
             whole.iter().for_each(|(tail, _)| drop(oracle.extend_history(*tail)));
@@ -284,7 +287,8 @@ impl World {
                 // The entry that let it in may be among the lost ones.
                 let is_seen =
                     whole.as_ref().is_some_and(|(_, truth)| truth.seen.contains_key(site.machine.identity.actor()));
-                let is_holding = site.machine.core.as_ref().is_some_and(|replica| replica.held(case).next().is_some());
+                let is_holding =
+                    site.machine.core.as_ref().is_some_and(|replica| replica.buffered(case).next().is_some());
                 let has_copy = is_holding
                     || site
                         .machine
@@ -339,7 +343,7 @@ impl World {
 
     /// Each acknowledged act has the one entry that its receipt names. Returns how many entries there are.
     fn check_receipts(&mut self) -> usize {
-        let store = &mut self.manager.core.as_mut().unwrap().base().store;
+        let store = &mut self.manager.core.as_mut().unwrap().ledger_mut().store;
         let (mut ids, mut incomplete) = (HashMap::new(), Vec::new());
         for &case in &self.cases {
             let Some(held) = store.case(case).unwrap() else { continue };
@@ -348,7 +352,7 @@ impl World {
                 incomplete.push(case);
                 continue;
             }
-            for entry in (0..=held.tail.index).map(|index| store.entry(case, index).unwrap()) {
+            for entry in (0..=held.tail.index).map(|index| store.unfiltered().entry(case, index).unwrap()) {
                 assert!(
                     ids.insert(entry.object_id.clone(), (case, entry.position())).is_none(),
                     "an act has two entries"
@@ -368,7 +372,7 @@ impl World {
     /// A manager that refused everything would break no other rule.
     fn check_owners_can_write(&mut self) {
         for case in self.cases.clone() {
-            let store = &mut self.manager.core.as_mut().unwrap().base().store;
+            let store = &mut self.manager.core.as_mut().unwrap().ledger_mut().store;
             let open = store.case(case).unwrap().filter(|case| case.incomplete.is_none() && !case.state.closed);
             let owner =
                 open.and_then(|case| self.organisations.iter().position(|each| each.actor() == case.state.owner()));
@@ -382,15 +386,15 @@ impl World {
 
     /// A replica that does not hold exactly what it may see. One that is revoked, or is exempt, cannot be expected to.
     fn straggler(&mut self) -> Option<String> {
-        let store = &mut self.manager.core.as_mut().unwrap().base().store;
+        let store = &mut self.manager.core.as_mut().unwrap().ledger_mut().store;
         for (place, site) in self.sites.iter_mut().enumerate().filter(|(_, site)| site.link.is_some()) {
             for &case in self.cases.iter().filter(|case| !self.oracle.is_exempt(place, **case)) {
                 let held = store.case(case).unwrap();
                 let is_whole = held.is_none_or(|case| case.incomplete.is_none());
-                let horizon = held.and_then(|case| case.horizon(site.machine.identity.actor()));
+                let cut_off = held.and_then(|case| case.cut_off(site.machine.identity.actor()));
                 let status = site.machine.core.as_mut().unwrap().case_status(case).unwrap();
-                if is_whole && status.tail != horizon {
-                    return Some(format!("site {place} should be at {horizon:?}, but has {status:?}"));
+                if is_whole && status.tail != cut_off {
+                    return Some(format!("site {place} should be at {cut_off:?}, but has {status:?}"));
                 }
             }
         }

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use case_manager::core::NewCase;
+use caseledger_ledger::Core;
 use caseledger_shared::{
     chain::{CaseId, Position},
-    core::Core,
-    refusal::Reason,
+    refusal::{Reason, Result},
 };
-use caseledger_tests::on;
+use caseledger_tests::{Platters, on};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{disk::Platters, world::World};
+use crate::world::World;
 
 pub const CASE: CaseId = CaseId(Uuid::from_u128(1));
 /// Each is both an organisation and the site of its replica.
@@ -69,11 +69,11 @@ impl World {
     }
 
     pub fn has_embargo(&mut self) -> bool {
-        self.manager().0.base().store.case(CASE).unwrap().unwrap().state.embargo().is_some()
+        self.manager().0.ledger_mut().store.case(CASE).unwrap().unwrap().state.embargo().is_some()
     }
 
     pub fn tail(&mut self) -> Position {
-        self.manager().0.base().store.case(CASE).unwrap().unwrap().tail
+        self.manager().0.ledger_mut().store.case(CASE).unwrap().unwrap().tail
     }
 
     pub fn is_serving(&mut self) -> bool {

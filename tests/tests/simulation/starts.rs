@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use caseledger_ledger::{Core, Purpose};
 use caseledger_shared::{
-    core::{Core, Purpose},
-    protocol::HeadToken,
-    refusal::Reason,
-    trust::Manifest,
+    identity::Manifest,
+    messages::HeadToken,
+    refusal::{Reason, Result},
 };
 use caseledger_tests::{note, on};
 
@@ -122,8 +122,8 @@ fn a_rollback_is_proved_however_far_the_log_has_grown_since() {
     world.release_manager();
     let (owner, operator) = (world.organisations[OWNER].actor().clone(), world.manager.identity.actor().clone());
     let (manager, now) = world.manager();
-    assert_eq!(manager.base().store.visible(CASE, &owner).err().unwrap().reason, Reason::Recovering);
-    assert!(manager.base().store.visible(CASE, &operator).is_ok());
+    assert_eq!(manager.ledger_mut().view(CASE, &owner).err().unwrap().reason, Reason::Recovering);
+    assert!(manager.ledger_mut().view(CASE, &operator).is_ok());
     assert_eq!(world.add_note(), Err(Reason::Recovering));
     world.manager().0.release_fork(CASE, now).unwrap();
     assert_eq!(world.add_note(), Ok(11));

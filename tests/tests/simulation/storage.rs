@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use case_manager::core::{Manager, NewCase};
+use caseledger_ledger::{CaseStore, Core, Findings, Repaired, Tuning};
 use caseledger_shared::{
     case::Draft,
     chain::{CaseId, Entry, Now},
-    core::Core,
-    store::{Disk, Findings, Mark, Mended, Store, Tuning},
-    trust::{Identity, Manifest, Policy, SecretKey},
+    identity::{Identity, Manifest, Policy, SecretKey},
 };
+use caseledger_store::{Disk, LogOffset};
+use caseledger_tests::{FakeDisk, FakeIndex, Platters};
 use uuid::Uuid;
 
 use crate::{
     disasters::flip_bit,
-    disk::{FakeDisk, FakeIndex, Platters},
     machine::{Machine, TUNING},
 };
 
@@ -24,28 +24,29 @@ const CASE: CaseId = CaseId(Uuid::from_u128(1));
 struct Written {
     disk: Platters,
     entries: Vec<Entry>,
-    last_batch: Mark,
+    last_batch: LogOffset,
 }
 
 fn write_log() -> Written {
     let ([master, signing], now) = ([[1; 32], [2; 32]].map(SecretKey::from_seed), Now::default());
     let manifest = Manifest::issue("https://manager.example".parse().unwrap(), &master, 1, &signing, Policy::default());
     let mut machine = Machine::<Manager, ()>::new(Identity::new(manifest.unwrap(), signing).unwrap(), Uuid::nil());
-    machine.boot(None, |base| Manager::open(base, &Default::default(), [0; 32], now).unwrap());
-    let (actor, mut last_batch) = (machine.identity.actor().clone(), Mark::default());
+    machine.boot(None, |store, setup| Manager::open(store, setup, &Default::default(), [0; 32], now).unwrap());
+    let (actor, mut last_batch) = (machine.identity.actor().clone(), LogOffset::default());
     let new = NewCase { case: CASE, name: "stored".into(), id: None, owner: None, owner_roles: Vec::new() };
     machine.core.as_mut().unwrap().create_case(&actor, new, now).unwrap();
     for number in 1..60 {
         machine.commit();
         let (manager, note) = (machine.core.as_mut().unwrap(), r#"{"type":"Add","object":{"type":"Note"}}"#);
-        last_batch = manager.base().store.end();
+        last_batch = manager.ledger_mut().store.end();
         let draft = Draft::parse(CASE, note, &actor, now.wall, || Uuid::from_u128(number)).unwrap();
-        manager.submit(&actor, None, vec![draft.into()], now).pop().unwrap().unwrap();
+        manager.submit(&actor, vec![draft.into()], now).pop().unwrap().unwrap();
     }
     machine.commit();
     machine.disk.set_high_water(last_batch).unwrap();
-    let entries =
-        (0..60).map(|index| machine.core.as_mut().unwrap().base().store.entry(CASE, index).unwrap()).collect();
+    let entries = (0..60)
+        .map(|index| machine.core.as_mut().unwrap().ledger_mut().store.unfiltered().entry(CASE, index).unwrap())
+        .collect();
     assert_eq!(last_batch.segment(), 1);
     Written { disk: machine.disk.0.lock().clone(), entries, last_batch }
 }
@@ -59,14 +60,15 @@ impl Written {
     fn reopen(&self, segment: u32, harm: impl FnOnce(&mut Vec<u8>)) -> (Findings, usize, Platters) {
         let disk = Arc::new(FakeDisk(self.disk.clone().into()));
         harm(&mut disk.0.lock().segments.get_mut(&segment).unwrap().0);
-        let mut store = Store::open(disk.clone(), Arc::new(FakeIndex::default()), TUNING).unwrap();
-        let read = self.entries.iter().filter_map(|entry| Some((store.entry(CASE, entry.index).ok()?, entry)));
+        let mut store = CaseStore::open(disk.clone(), Arc::new(FakeIndex::default()), TUNING).unwrap();
+        let read =
+            self.entries.iter().filter_map(|entry| Some((store.unfiltered().entry(CASE, entry.index).ok()?, entry)));
         let count = read.inspect(|(read, written)| assert_eq!(read, *written)).count();
         (store.take_findings(), count, disk.0.lock().clone())
     }
 
     /// Harm at `at` must be named, and cost no more than the `reach` entries that it touches.
-    fn assert_named(&self, at: Mark, reach: usize, harm: impl FnOnce(&mut Vec<u8>)) {
+    fn assert_named(&self, at: LogOffset, reach: usize, harm: impl FnOnce(&mut Vec<u8>)) {
         let (findings, count, _) = self.reopen(at.segment(), harm);
         assert!(findings.damage.iter().any(|damage| (damage.from..damage.to).contains(&at)), "{at}: {findings:?}");
         assert!(count + reach >= self.entries.len(), "{at} costs {} entries", self.entries.len() - count);
@@ -94,7 +96,7 @@ fn a_log_that_is_cut_below_the_mark_is_not_taken_to_end_there() {
     let log = write_log();
     for segment in 0..2 {
         for cut in (16..if segment == 0 { log.end(0) } else { log.last_batch.offset() as usize }).step_by(211) {
-            log.assert_named(Mark::start_of(segment) + cut, log.entries.len(), |bytes| bytes.truncate(cut));
+            log.assert_named(LogOffset::start_of(segment) + cut, log.entries.len(), |bytes| bytes.truncate(cut));
         }
     }
 }
@@ -103,10 +105,10 @@ fn a_log_that_is_cut_below_the_mark_is_not_taken_to_end_there() {
 fn a_flipped_bit_or_a_zeroed_block_is_named_and_costs_only_the_entries_that_it_touches() {
     let mut log = write_log();
     // A later whole batch is proof enough, with no mark.
-    for high_water in [Mark::default(), Mark::start_of(1) + log.end(1)] {
+    for high_water in [LogOffset::default(), LogOffset::start_of(1) + log.end(1)] {
         log.disk.high_water = high_water;
-        let places =
-            (0..2).flat_map(|segment| (16..log.end(segment)).step_by(97).map(move |at| Mark::start_of(segment) + at));
+        let places = (0..2)
+            .flat_map(|segment| (16..log.end(segment)).step_by(97).map(move |at| LogOffset::start_of(segment) + at));
         for at in places.filter(|at| *at < log.last_batch.max(high_water)) {
             let (place, end) = (at.offset() as usize, log.end(at.segment()));
             log.assert_named(at, 1, |bytes| bytes[place] ^= 1 << (place % 8));
@@ -134,7 +136,7 @@ fn a_store_that_is_opened_again_after_a_failed_write_goes_past_earlier_damage() 
     let log = write_log();
     let disk = Arc::new(FakeDisk(log.disk.clone().into()));
     disk.0.lock().segments.get_mut(&0).unwrap().0[log.end(0) / 4] ^= 1;
-    let store = Store::open(disk, Arc::new(FakeIndex::default()), TUNING).unwrap();
+    let store = CaseStore::open(disk, Arc::new(FakeIndex::default()), TUNING).unwrap();
     // The last batch stands for one whose sync has failed.
     let mut again = store.reopen(log.last_batch).unwrap();
     assert_eq!((again.written_end(), again.end()), (log.last_batch, log.last_batch));
@@ -145,7 +147,7 @@ fn a_store_that_is_opened_again_after_a_failed_write_goes_past_earlier_damage() 
 fn a_start_replays_a_rewind_to_an_entry_that_has_been_damaged_since() {
     let log = write_log();
     let (disk, index) = (Arc::new(FakeDisk(log.disk.into())), Arc::new(FakeIndex::default()));
-    let open = || Store::open(disk.clone(), index.clone(), Tuning { checkpoint_records: 10, ..TUNING }).unwrap();
+    let open = || CaseStore::open(disk.clone(), index.clone(), Tuning { checkpoint_records: 10, ..TUNING }).unwrap();
     let mut store = open();
     let seed = store.case(CASE).unwrap().unwrap().state.seed.clone();
     store.rewind(seed, 2).unwrap();
@@ -155,6 +157,6 @@ fn a_start_replays_a_rewind_to_an_entry_that_has_been_damaged_since() {
     let mut store = open();
     let case = store.case(CASE).unwrap().unwrap();
     assert_eq!((case.tail, case.highest_missing()), (log.entries[2].position(), Some((2, 2))));
-    assert!(matches!(store.mend(&log.entries[2], None), Ok(Mended::Completed(_))));
+    assert!(matches!(store.repair(&log.entries[2], None), Ok(Repaired::Completed(_))));
     assert_eq!(store.case(CASE).unwrap().unwrap().state.name, "stored");
 }

@@ -9,15 +9,18 @@ use std::{
 
 use case_manager::core::{Enrolment, Manager, Outgoing};
 use case_replica::core::Replica;
-use caseledger_proto::{self as pb, manager_message::Kind as Down, replica_message::Kind as Up};
+use caseledger_ledger::{Core, LinkId, Origin, Purpose, ReadPlan, Reader};
+use caseledger_proto::{
+    self as pb,
+    convert::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
+    manager_message::Kind as Down,
+    replica_message::Kind as Up,
+};
 use caseledger_shared::{
     chain::{ActorId, BufferLimits, CaseId, Now, Time},
-    core::{Core, LinkId, Origin, Purpose},
-    protocol::{Gossip, HeadToken, Receipt, ToManager},
+    identity::{Grant, Identity, Manifest, Policy, Scope, SecretKey},
+    messages::{Gossip, HeadToken, Receipt, ToManager},
     refusal::{Reason, Refusal, Result},
-    serve::link_wire::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
-    store::Plan,
-    trust::{Grant, Identity, Manifest, Policy, Scope, SecretKey},
 };
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -108,7 +111,7 @@ pub fn identity(owner: usize, sequence: u32) -> Identity {
 }
 
 fn hear(core: &mut impl Core, link: LinkId, message: pb::GossipMessage, now: Now) {
-    let verified = core.base().sift(link, vec![message.try_into().unwrap()], now).unwrap().verify();
+    let verified = Reader::new(core).prefilter(link, vec![message.try_into().unwrap()], now).unwrap().verify();
     core.accept_gossip(link, verified, now).unwrap();
 }
 
@@ -192,7 +195,7 @@ impl World {
         if self.manager.core.is_none() {
             let origin = Origin { run: self.random.u64(..).to_string(), ..Origin::default() };
             let (entropy, now) = (std::array::from_fn(|_| self.random.u8(..)), self.manager.now(self.now));
-            self.manager.boot(None, |base| Manager::open(base, &origin, entropy, now).unwrap());
+            self.manager.boot(None, |store, setup| Manager::open(store, setup, &origin, entropy, now).unwrap());
         }
     }
 
@@ -214,7 +217,7 @@ impl World {
         let machine = &mut self.sites[place].machine;
         if machine.core.is_none() {
             let manager = identity(ORGANISATIONS, 1).manifest().clone();
-            machine.boot(Some(manager), |base| Replica::open(base, BUFFER).unwrap());
+            machine.boot(Some(manager), |store, setup| Replica::open(store, setup, BUFFER).unwrap());
         }
         machine.core.as_mut().unwrap()
     }
@@ -229,16 +232,16 @@ impl World {
             return;
         }
         let Some(manager) = &mut self.manager.core else {
-            return replica.link_closed(Some("the manager is down".into()));
+            return Reader::new(replica).role().link_closed(Some("the manager is down".into()));
         };
         // The greeting: each end shows the other its manifest.
-        replica.base().adopt(identity.clone()).unwrap();
-        let shown = manager.base().identity().manifest().clone();
-        _ = (replica.base().admit(&shown).unwrap(), manager.base().admit(identity.manifest()).unwrap());
+        replica.ledger_mut().adopt(identity.clone()).unwrap();
+        let shown = manager.ledger().keys.identity().manifest().clone();
+        _ = (replica.ledger_mut().admit(&shown).unwrap(), manager.ledger_mut().admit(identity.manifest()).unwrap());
         if let Err(refusal) = manager.check_grant(&grant(&identity), Purpose::Link, managers_time) {
-            return replica.link_closed(Some(refusal.message));
+            return Reader::new(replica).role().link_closed(Some(refusal.message));
         }
-        let mut hello = replica.link_opened(replicas_time).unwrap();
+        let mut hello = Reader::new(replica).role().link_opened(replicas_time).unwrap();
         hello.head_tokens = site.lie.clone().unwrap_or(hello.head_tokens);
         if !site.takes_tokens {
             (hello.head_tokens, hello.clock) = (Vec::new(), None);
@@ -246,8 +249,8 @@ impl World {
         let has_good_token = hello.head_tokens.iter().any(|token| self.oracle.head_tokens.contains_key(&token.0));
         self.links += 1;
         manager.open_link(self.links, grant(&identity), hello, managers_time).unwrap();
-        manager.base().open_gossip(self.links, identity.manifest());
-        replica.base().open_gossip(self.links, &shown);
+        Reader::new(manager).open_gossip(self.links, identity.manifest());
+        Reader::new(replica).open_gossip(self.links, &shown);
         let (up, down, head_tokens, gossip_up, gossip_down) = Default::default();
         site.link =
             Some(Link { id: self.links, identity, has_good_token, up, down, head_tokens, gossip_up, gossip_down });
@@ -258,12 +261,12 @@ impl World {
         let Some(link) = site.link.take() else { return };
         site.rejected.clear();
         if let Some(replica) = &mut site.machine.core {
-            replica.link_closed(None);
-            replica.base().close_gossip(link.id);
+            Reader::new(replica).role().link_closed(None);
+            Reader::new(replica).close_gossip(link.id);
         }
         if let Some(manager) = &mut self.manager.core {
-            manager.close_link(link.id);
-            manager.base().close_gossip(link.id);
+            Reader::new(manager).role().close_link(link.id);
+            Reader::new(manager).close_gossip(link.id);
         }
     }
 
@@ -286,15 +289,15 @@ impl World {
             return;
         };
         let id = link.id;
-        let messages = ready(replica.poll_link(replicas_time, Waker::noop())).unwrap();
-        let gossip = ready(replica.poll_gossip(id, Waker::noop())).unwrap();
+        let messages = ready(Reader::new(replica).role().poll_link(replicas_time, Waker::noop())).unwrap();
+        let gossip = ready(Reader::new(replica).poll_gossip(id, Waker::noop())).unwrap();
         let rejected =
             |message: &ToManager| if let ToManager::Reject(reject) = message { Some(reject.case) } else { None };
         site.rejected.extend(messages.iter().filter_map(rejected));
         site.machine.hold_back((id, messages, gossip));
-        match ready(manager.poll_link(id, managers_time, Waker::noop())) {
+        match ready(Reader::new(manager).role().poll_link(id, managers_time, Waker::noop())) {
             Ok(outgoing) => {
-                let gossip = ready(manager.poll_gossip(id, Waker::noop())).unwrap();
+                let gossip = ready(Reader::new(manager).poll_gossip(id, Waker::noop())).unwrap();
                 self.oracle.check_sent(place, &outgoing, &gossip);
                 self.manager.hold_back(ManagerOutput::Link(place, id, outgoing, gossip));
             }
@@ -302,11 +305,11 @@ impl World {
         }
     }
 
-    /// Encodes the manager's messages as its shell does, which has an entry mended if it cannot be read.
+    /// Encodes the manager's messages as its shell does, which has an entry repaired if it cannot be read.
     fn send_down(&mut self, place: usize, id: LinkId, outgoing: Outgoing, gossip: Vec<Gossip>) {
         let (mut encoded, mut unread) = (Vec::new(), Vec::new());
         for message in outgoing.messages {
-            let read = |plan: Plan| {
+            let read = |plan: ReadPlan| {
                 let (case, after, length) = (plan.case, plan.after, plan.through() - plan.after);
                 let entries: Vec<_> = plan.read(&*self.manager.disk).map_while(Result::ok).collect();
                 unread.extend((entries.len() < length as usize).then_some((
@@ -319,15 +322,15 @@ impl World {
             down_to_wire(message, read, |message| encoded.push(message));
         }
         for (case, after, damaged) in unread {
-            _ = self.manager().0.base().store.entry(case, damaged);
-            self.manager().0.unsend(id, case, after);
+            Reader::new(self.manager().0).report_damage(case, damaged);
+            Reader::new(self.manager().0).role().unsend(id, case, after);
         }
         let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) else { return };
         if let Some((blank, batch)) = outgoing.head_token.zip(self.manager.durable) {
             let token = blank.fill(batch);
             self.oracle.head_tokens.insert(
                 token.0.clone(),
-                (batch.end(), self.manager.core.as_mut().unwrap().base().identity().manifest().sequence),
+                (batch.end(), self.manager.core.as_mut().unwrap().ledger().keys.identity().manifest().sequence),
             );
             link.head_tokens.push_back(pb::ManagerMessage { kind: Some(Down::HeadToken(token.0)) });
         }
@@ -360,7 +363,8 @@ impl World {
         let now = self.manager.now(self.now);
         let (Some(link), Some(manager)) = (&self.sites[place].link, &mut self.manager.core) else { return };
         self.messages += usize::from(!matches!(message.kind, Some(Up::Clock(_))));
-        let message = up_from_wire(message, link.identity.actor(), manager.base().belief().time(now)).unwrap();
+        let message =
+            up_from_wire(message, link.identity.actor(), manager.ledger_mut().belief().time(now), Uuid::nil).unwrap();
         self.paths.reach_if(matches!(message, ToManager::Offer(_)) && self.oracle.is_stale, Path::LinkedInRecovery);
         if let Err(refusal) = manager.handle(link.id, message, now) {
             self.end_link(place, &refusal);

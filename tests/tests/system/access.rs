@@ -3,10 +3,11 @@
 use std::{fs, time::Duration};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use caseledger_client::{files::read_key, system::now};
 use caseledger_proto as pb;
 use caseledger_shared::{
     chain::Time,
-    trust::{Scope, TokenTerms},
+    identity::{Scope, TokenTerms},
 };
 use caseledger_tests::*;
 use serde_json::json;
@@ -26,8 +27,7 @@ async fn every_call_refuses_a_token_that_is_missing_misdirected_expired_or_a_str
             lifetime: Duration::ZERO,
             scope: Scope::Unlimited,
         };
-        let just_expired =
-            vendor.identity().token(&terms, Time(caseledger_shared::serve::process::now().wall.0 - 1_000_000));
+        let just_expired = vendor.identity().token(&terms, Time(now().wall.0 - 1_000_000));
         let tokens = [
             (String::new(), "BAD_TOKEN", "caseledger token"),
             ("not.a.token".into(), "BAD_TOKEN", "not a JWT"),
@@ -260,8 +260,8 @@ async fn nodes_speak_tls_and_check_the_certificate() {
 #[tokio::test]
 async fn a_tokens_times_may_have_a_fraction() {
     let (cluster, vendor, _) = Cluster::with_vendor().await;
-    let key = caseledger_shared::serve::identity_files::read_key(&vendor.folder.join("signing.key")).unwrap();
-    let now = caseledger_shared::serve::process::now().wall.seconds() as f64;
+    let key = read_key(&vendor.folder.join("signing.key")).unwrap();
+    let now = now().wall.seconds() as f64;
     let list = async |from: f64, until: f64| {
         let claims = json!({"iss": vendor.uri(), "aud": cluster.operator.uri(), "nbf": now + from, "exp": now + until});
         let signed =

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use caseledger_client::system::now;
 use caseledger_proto as pb;
-use caseledger_shared::serve::process::now;
 use caseledger_tests::*;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -449,7 +449,7 @@ async fn a_participant_past_the_limit_is_refused() {
     let (cluster, _, owner) = Cluster::with_vendor().await;
     let (case, actors) = (owner.create("crowded").await, cluster.enrol_crowd(2000).await);
     let stamp = owner.tail(&case).await;
-    let invite = |(actor, _): &(caseledger_shared::trust::Identity, _)| {
+    let invite = |(actor, _): &(caseledger_shared::identity::Identity, _)| {
         Client::request(
             &case,
             &json!({"type": "Invite", "object": actor.actor(), "roles": ["vendor"], "ledgerPosition": stamp}),

@@ -5,8 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use caseledger_client::system::now;
+use caseledger_ledger::clocks_agree;
 use caseledger_proto as pb;
-use caseledger_shared::{chain::Time, core::clocks_agree, serve::process::now};
+use caseledger_shared::chain::Time;
 use caseledger_tests::*;
 
 use crate::{

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use caseledger_shared::serve::dial::DialArgs;
+use caseledger_client::dial::DialArgs;
 use caseledger_tests::*;
 use serde_json::Value;
 

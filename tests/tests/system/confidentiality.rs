@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Debug};
 
 use caseledger_proto as pb;
-use caseledger_shared::{chain::Position, trust::Manifest};
+use caseledger_shared::{chain::Position, identity::Manifest, refusal::Result};
 use caseledger_tests::*;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::json;

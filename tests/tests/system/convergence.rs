@@ -1,10 +1,8 @@
 //! Replicas converge whatever the order, the losses and the load, and healthy links need no repair at all.
 
-use caseledger_proto::{self as pb, manager_message::Kind as Down};
-use caseledger_shared::{
-    chain::{Entry, EntryFields},
-    serve::{process::random_uuid, wire::entry_to_wire},
-};
+use caseledger_client::system::random_uuid;
+use caseledger_proto::{self as pb, convert::entry_to_wire, manager_message::Kind as Down};
+use caseledger_shared::chain::{Entry, EntryFields};
 use caseledger_tests::*;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use caseledger_client::system::now;
 use caseledger_proto as pb;
-use caseledger_shared::{chain::Time, serve::process::now};
+use caseledger_shared::chain::Time;
 use caseledger_tests::*;
 use serde_json::json;
 use tonic::Code;

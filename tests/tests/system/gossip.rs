@@ -1,10 +1,8 @@
 //! The repair table and the repair ledger, over real connections.
 
+use caseledger_client::system::{now, random};
 use caseledger_proto::{self as pb, gossip_message::Kind};
-use caseledger_shared::{
-    serve::process::random,
-    trust::{Identity, Manifest, Policy, Scope, SecretKey, UncheckedManifest},
-};
+use caseledger_shared::identity::{Identity, Manifest, Policy, Scope, SecretKey, UncheckedManifest};
 use caseledger_tests::*;
 use serde_json::json;
 use tonic::Code;
@@ -48,16 +46,12 @@ impl Bench {
         publish(&client, subject.0.manifest()).await;
         let invite =
             client.act(&case, json!({"type": "Invite", "object": subject.0.actor(), "roles": ["vendor"]})).await.id;
-        let terms = caseledger_shared::trust::TokenTerms {
+        let terms = caseledger_shared::identity::TokenTerms {
             audience: std::slice::from_ref(&cluster.manager.actor),
             lifetime: PATIENCE,
             scope: Scope::Unlimited,
         };
-        cluster
-            .manager
-            .client_with(&subject.0.token(&terms, caseledger_shared::serve::process::now().wall))
-            .act(&case, on("Accept", &invite))
-            .await;
+        cluster.manager.client_with(&subject.0.token(&terms, now().wall)).act(&case, on("Accept", &invite)).await;
         let chain = Chain::of(&client, &case).await;
         client.manager_signed(&case, chain.tail()).await;
         Self { gossiper: connect(&client).await, subject, old: first.0, markers, chain, client, cluster }
@@ -259,7 +253,7 @@ async fn the_257th_master_clears_the_ledger_and_neither_cycling_nor_reconnecting
     let expected: Vec<_> = crowd.iter().chain(&crowd[..1]).map(|(identity, _)| singleton(identity)).collect();
     assert_eq!(gossiper.until_corrected(marker.0.manifest()).await, expected);
 
-    // Once the allowance is spent no correction can mark the end, so a requested validation does.
+    // Once the rate limit is spent no correction can mark the end, so a requested validation does.
     let (began, case, mut drawn) = (std::time::Instant::now(), other.create("marker").await, 0);
     other.manager_signed(&case, other.tail(&case).await).await;
     for _ in 0..4 {

@@ -10,7 +10,10 @@ use std::{
 };
 
 use caseledger_proto as pb;
-use caseledger_shared::chain::{Entry, Position};
+use caseledger_shared::{
+    chain::{Entry, Position},
+    refusal::Result,
+};
 use caseledger_tests::*;
 use parking_lot::Mutex;
 use serde_json::json;

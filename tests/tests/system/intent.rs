@@ -1,10 +1,7 @@
 //! An act is refused unless it would have the effect that its sender meant.
 
-use caseledger_shared::{
-    chain::Canonical,
-    serve::{identity_files::read_key, process::now},
-    trust::proof,
-};
+use caseledger_client::{files::read_key, system::now};
+use caseledger_shared::{identity::proof, json::Canonical};
 use caseledger_tests::*;
 use serde_json::{Value, json};
 use tonic::Code;

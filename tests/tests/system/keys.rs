@@ -7,8 +7,8 @@ use std::sync::{
 
 use caseledger_proto::{self as pb, manager_message::Kind as Down};
 use caseledger_shared::{
-    chain::Canonical,
-    trust::{Identity, proof},
+    identity::{Identity, proof},
+    json::Canonical,
 };
 use caseledger_tests::*;
 use serde_json::{Value, json};

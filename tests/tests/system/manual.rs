@@ -7,6 +7,7 @@ use std::{
     process::{Child, Stdio},
 };
 
+use caseledger_shared::refusal::Result;
 use caseledger_tests::*;
 use rustix::process::{Pid, Signal, kill_process};
 

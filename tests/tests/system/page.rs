@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use caseledger_shared::trust::Scope;
+use caseledger_shared::identity::Scope;
 use caseledger_tests::*;
 use http::StatusCode;
 use serde_json::{Value, json};

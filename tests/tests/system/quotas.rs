@@ -1,6 +1,7 @@
 //! What one actor may take of a node.
 
 use caseledger_proto as pb;
+use caseledger_shared::refusal::Result;
 use caseledger_tests::*;
 use futures_util::{StreamExt, future::join_all, stream};
 use serde_json::json;

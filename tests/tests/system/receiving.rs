@@ -17,7 +17,7 @@ struct Bench {
 
 impl Bench {
     /// A case of six entries, and a linked replica that has been given its seed and this many of them, if any.
-    async fn holding(entries: Option<usize>) -> Self {
+    async fn mode(entries: Option<usize>) -> Self {
         let (cluster, vendor, direct) = Cluster::with_vendor().await;
         let (chain, relay) = (Chain::with_notes(&direct, 5).await, Relay::start(&cluster.manager.url));
         relay.let_through(|_| false);
@@ -46,7 +46,7 @@ impl Bench {
 
 #[tokio::test]
 async fn an_entry_that_extends_the_tail_is_stored_and_drains_those_held_behind_it() {
-    let mut bench = Bench::holding(Some(2)).await;
+    let mut bench = Bench::mode(Some(2)).await;
     bench.relay.announce([4, 3, 2].map(|index| Down::Announce(bench.chain.entries[index].clone())));
     bench.client.reaches(&bench.chain.case, bench.chain.at(4)).await;
     assert_eq!(bench.client.case_status(&bench.chain.case).await.held, Some(0));
@@ -57,7 +57,7 @@ async fn an_entry_that_extends_the_tail_is_stored_and_drains_those_held_behind_i
 
 #[tokio::test]
 async fn an_entry_that_is_already_stored_changes_nothing() {
-    let bench = Bench::holding(Some(6)).await;
+    let bench = Bench::mode(Some(6)).await;
     let case = &bench.chain.case;
     bench.direct.act(case, add(json!({"type": "VulnerabilityReport", "name": "once"}))).await;
     let entries = bench.direct.entries(case).await;
@@ -72,7 +72,7 @@ async fn an_entry_that_is_already_stored_changes_nothing() {
 
 #[tokio::test]
 async fn an_entry_beyond_the_next_is_held_and_draws_one_reject_per_gap_until_it_closes() {
-    let bench = Bench::holding(Some(2)).await;
+    let bench = Bench::mode(Some(2)).await;
     bench.relay.announce([3, 4, 5].map(|index| Down::Announce(bench.chain.entries[index].clone())));
     assert_eq!(bench.first_reject().await, Some(bench.chain.at(1)));
     let status = bench.client.shows(&bench.chain.case, pb::CaseCondition::Gap).await;
@@ -89,7 +89,7 @@ async fn an_entry_beyond_the_next_is_held_and_draws_one_reject_per_gap_until_it_
 
 #[tokio::test]
 async fn an_entry_with_no_seed_is_held_and_its_reject_draws_the_seed_and_a_replay() {
-    let bench = Bench::holding(None).await;
+    let bench = Bench::mode(None).await;
     assert_eq!(bench.client.deliver(&bench.chain.entries[0]).await, pb::Outcome::Held);
     assert_eq!(bench.client.deliver(&bench.chain.entries[4]).await, pb::Outcome::Held);
     assert_eq!(bench.first_reject().await, None);
@@ -101,7 +101,7 @@ async fn an_entry_with_no_seed_is_held_and_its_reject_draws_the_seed_and_a_repla
 #[tokio::test]
 async fn an_entry_that_contradicts_the_chain_is_not_stored_and_draws_a_reject() {
     for is_next_index in [false, true] {
-        let bench = Bench::holding(Some(3)).await;
+        let bench = Bench::mode(Some(3)).await;
         let rival = forged_note(&bench.chain.entries[1], &bench.vendor);
         let entry = if is_next_index { forged_note(&rival, &bench.vendor) } else { rival };
         assert_eq!(bench.client.deliver(&entry).await, pb::Outcome::Conflicts);
@@ -112,7 +112,7 @@ async fn an_entry_that_contradicts_the_chain_is_not_stored_and_draws_a_reject() 
 
 #[tokio::test]
 async fn an_entry_with_a_wrong_hash_is_dropped_and_reported_with_no_reject() {
-    let bench = Bench::holding(Some(2)).await;
+    let bench = Bench::mode(Some(2)).await;
     let altered = pb::CaseLedgerEntry { semantic_type: "add_object_to_case".into(), ..bench.chain.entries[2].clone() };
     assert_eq!(bench.client.deliver(&altered).await, pb::Outcome::BadHash);
     bench.relay.announce([Down::Announce(altered)]);
@@ -124,7 +124,7 @@ async fn an_entry_with_a_wrong_hash_is_dropped_and_reported_with_no_reject() {
 
 #[tokio::test]
 async fn an_entry_that_apply_refuses_is_not_stored_and_only_its_case_is_stuck() {
-    let bench = Bench::holding(Some(6)).await;
+    let bench = Bench::mode(Some(6)).await;
     let (case, last) = (&bench.chain.case, &bench.chain.entries[5]);
     let faulty = [
         (forge(last, "https://stranger.example", "add_note_to_case", note("not a participant")), "no case"),
@@ -160,7 +160,7 @@ async fn an_entry_that_apply_refuses_is_not_stored_and_only_its_case_is_stuck() 
 
 #[tokio::test]
 async fn a_false_entry_does_not_displace_a_true_one_in_the_buffer() {
-    let bench = Bench::holding(Some(1)).await;
+    let bench = Bench::mode(Some(1)).await;
     let entries = &bench.chain.entries;
     for entry in [&entries[2], &forged_note(&entries[1], &bench.vendor), &entries[3]] {
         assert_eq!(bench.client.deliver(entry).await, pb::Outcome::Held);
@@ -171,7 +171,7 @@ async fn a_false_entry_does_not_displace_a_true_one_in_the_buffer() {
 
 #[tokio::test]
 async fn after_a_restart_no_act_goes_out_until_the_manager_has_answered_a_read() {
-    let mut bench = Bench::holding(Some(3)).await;
+    let mut bench = Bench::mode(Some(3)).await;
     bench.replica.stop().await;
     let said_before = bench.relay.said().len();
     bench.replica.start().await;
@@ -201,7 +201,7 @@ async fn after_a_restart_no_act_goes_out_until_the_manager_has_answered_a_read()
 
 #[tokio::test]
 async fn a_reseed_for_a_position_that_the_replica_does_not_hold_is_ignored() {
-    let bench = Bench::holding(Some(4)).await;
+    let bench = Bench::mode(Some(4)).await;
     let reseed = |provoked_by: Position| {
         Down::Reseed(pb::Reseed {
             seed: Some(bench.chain.seed.clone()),

@@ -2,11 +2,9 @@
 
 use std::{fs, path::PathBuf, time::Duration};
 
-use caseledger_proto as pb;
-use caseledger_shared::{
-    chain::{Entry, EntryFields, Time},
-    serve::{process::now, wire::entry_to_wire},
-};
+use caseledger_client::system::now;
+use caseledger_proto::{self as pb, convert::entry_to_wire};
+use caseledger_shared::chain::{Entry, EntryFields, Time};
 use caseledger_tests::*;
 use tonic::Code;
 

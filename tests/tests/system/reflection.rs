@@ -1,6 +1,7 @@
 //! Calls made by name, as grpcurl makes them, so that a test can cover every call that a node lists.
 
-use caseledger_proto::Codec;
+use caseledger_proto as pb;
+use caseledger_shared::refusal::Result;
 use caseledger_tests::*;
 use futures_util::StreamExt;
 use prost::Message;
@@ -49,7 +50,10 @@ pub async fn open<T: Message + Default + 'static>(
     let mut grpc = Grpc::new(client.channel.clone());
     grpc.ready().await.unwrap();
     let path = format!("/caseledger.v1.{call}").parse().unwrap();
-    Ok(grpc.streaming(Request::new(tokio_stream::iter([request])), path, Codec::default()).await?.into_inner())
+    Ok(grpc
+        .streaming(Request::new(tokio_stream::iter([request])), path, pb::ClientCodec::default())
+        .await?
+        .into_inner())
 }
 
 /// Makes the call with an empty request, and returns its first answer.

@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
+use caseledger_client::files::write_identity;
 use caseledger_proto::{self as pb, gossip_message::Kind};
 use caseledger_shared::{
     chain::Position,
-    trust::{Manifest, UncheckedManifest},
+    identity::{Manifest, UncheckedManifest},
 };
 use caseledger_tests::*;
 use parking_lot::Mutex;
@@ -22,7 +23,7 @@ struct Five {
     replicas: Vec<Node>,
     old: Relay,
     /// What the old relay has learned, and dumps when a connection opens.
-    wallet: Arc<Mutex<Vec<UncheckedManifest>>>,
+    keyring: Arc<Mutex<Vec<UncheckedManifest>>>,
     cluster: Cluster,
 }
 
@@ -49,22 +50,22 @@ impl Five {
         // A rotation is recorded in its actor's newest 64 cases. With these, only gossip can bring it to the first.
         let rotator = cluster.manager.client(&orgs[1]);
         futures_util::future::join_all((0..64).map(|_| rotator.create("newer"))).await;
-        let wallet = Arc::new(Mutex::new(Vec::<UncheckedManifest>::new()));
-        let learned = wallet.clone();
+        let keyring = Arc::new(Mutex::new(Vec::<UncheckedManifest>::new()));
+        let learned = keyring.clone();
         old.gossip_down.filter(move |batch| {
             batch.messages.retain_mut(|message| {
                 let Some(Kind::Validation(vote)) = &mut message.kind else {
                     return matches!(message.kind, Some(Kind::WantCaseId(_)));
                 };
-                let (manifest, mut wallet) =
+                let (manifest, mut keyring) =
                     (UncheckedManifest::parse(&std::mem::take(&mut vote.manifest_json)).unwrap(), learned.lock());
-                wallet.retain(|known| known.master_key != manifest.master_key);
-                wallet.push(manifest);
+                keyring.retain(|known| known.master_key != manifest.master_key);
+                keyring.push(manifest);
                 true
             });
         });
         replicas.insert(0, cluster.replica_via(&orgs[0], &old.url).started().await);
-        let five = Self { case, orgs, replicas, old, wallet, cluster };
+        let five = Self { case, orgs, replicas, old, keyring, cluster };
         five.node().validated(&five.case, five.write().await).await;
         assert_eq!(five.node().validations(&five.case).await.quorum, 4);
         five
@@ -87,7 +88,7 @@ impl Five {
         )
     }
 
-    /// Restarts the node under test, to which the old relay then dumps its wallet.
+    /// Restarts the node under test, to which the old relay then dumps its keyring.
     async fn reconnect(&mut self, wipe: bool) {
         self.replicas[0].stop().await;
         eventually("the old connection has gone", async || !self.old.gossip_down.is_open()).await;
@@ -106,7 +107,7 @@ impl Five {
 
     fn dump(&self) {
         self.old.gossip_down.inject(pb::GossipBatch {
-            messages: vec![pb::GossipMessage { kind: Some(manifests(self.wallet.lock().iter())) }],
+            messages: vec![pb::GossipMessage { kind: Some(manifests(self.keyring.lock().iter())) }],
         });
     }
 
@@ -259,7 +260,7 @@ async fn a_peer_with_a_stale_manifest_is_corrected_in_one_round_trip_and_a_revok
 
     // A node that starts with the old files learns of the newer manifest as it dials, and says so.
     let stale = Org { folder: five.cluster.root.path().join("stale"), ..rotator.clone() };
-    caseledger_shared::serve::identity_files::write_identity(&stale.folder, &first).unwrap();
+    write_identity(&stale.folder, &first).unwrap();
     let node = five.cluster.replica_via(&stale, &five.cluster.manager.url).started().await;
     node.logs("ERROR", "signs nothing").await;
 

@@ -7,14 +7,18 @@ use case_manager::{
     core::{Manager, NewCase},
     postgres::Postgres,
 };
+use caseledger_client::dial::DialArgs;
+use caseledger_ledger::{
+    CaseStore, Core, Disclosure, Origin, Repaired, RetryKey, Setup, Tuning,
+    schema::{Key, Kind, Prefix},
+};
+use caseledger_node::{SharedLog, copy_log};
 use caseledger_shared::{
     case::Draft,
     chain::{CaseId, Entry, Now, Position},
-    core::{Base, Core, Setup},
-    serve::{SharedLog, copy_log, dial::DialArgs},
-    store::{Batch, Files, FjallIndex, Mark, Mended, RetryKey, Store, Tuning},
-    trust::{Identity, Manifest, Policy, SecretKey},
+    identity::{Identity, Manifest, Policy, SecretKey},
 };
+use caseledger_store::{Batch, Files, FjallIndex, LogOffset};
 use caseledger_tests::*;
 use tempfile::TempDir;
 use uuid::Uuid;
@@ -38,9 +42,9 @@ impl Backing {
         Self { folder: tempfile::tempdir().unwrap(), database }
     }
 
-    async fn try_open(&mut self) -> Result<Store> {
+    async fn try_open(&mut self) -> Result<CaseStore> {
         let (files, index) = (Files::open(self.folder.path())?, FjallIndex::open(&self.folder.path().join("index"))?);
-        let mut store = Store::open(Arc::new(files), Arc::new(index), TUNING)?;
+        let mut store = CaseStore::open(Arc::new(files), Arc::new(index), TUNING)?;
         if let Some((_, log)) = &mut self.database {
             log.connect(Arc::default(), true).await?;
             ensure!(copy_log(log, &mut store).await?, "the database lacks part of the copy");
@@ -53,10 +57,18 @@ impl Backing {
         let actor = "https://manager.example".parse().unwrap();
         let manifest =
             Manifest::issue(actor, &master, 1, &signing, Policy { validates: false, allow_unsigned: true }).unwrap();
-        let (identity, (node, manager, pins, revocations)) =
-            (Identity::new(manifest, signing).unwrap(), Default::default());
-        let base = Base::open(self.try_open().await.unwrap(), Setup { identity, node, manager, pins, revocations });
-        Writer(Manager::open(base.unwrap(), &Default::default(), [0; 32], Now::default()).unwrap())
+        let identity = Identity::new(manifest.clone(), signing).unwrap();
+        let setup = Setup {
+            identity,
+            node: Uuid::nil(),
+            manager: manifest,
+            pins: Vec::new(),
+            revocations: Vec::new(),
+            disclosure: Disclosure::default(),
+        };
+        Writer(
+            Manager::open(self.try_open().await.unwrap(), setup, &Origin::default(), [0; 32], Now::default()).unwrap(),
+        )
     }
 
     /// Leaves only the truth: the log's files, or the database.
@@ -67,8 +79,8 @@ impl Backing {
         }
     }
 
-    async fn commit(&mut self, store: &mut Store) -> Option<Batch> {
-        let (last, (batch, _)) = (store.last_seal(), store.take_batch()?);
+    async fn commit(&mut self, store: &mut CaseStore) -> Option<Batch> {
+        let (last, (batch, _)) = (store.last_batch(), store.take_batch()?);
         if let Some((_, log)) = &mut self.database {
             log.append(last, &batch).await.unwrap();
         }
@@ -85,7 +97,7 @@ impl Backing {
             Some((url, _)) => {
                 let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
                 let change =
-                    format!("UPDATE caseledger_batches SET bytes = '\\x{hex}' WHERE place = {}", batch.seal().at.0);
+                    format!("UPDATE caseledger_batches SET bytes = '\\x{hex}' WHERE place = {}", batch.header().at.0);
                 assert_eq!(succeed(command("psql").args([url, "-c", &change])).trim(), "UPDATE 1");
             }
             None => {
@@ -101,24 +113,24 @@ impl Backing {
 struct Writer(Manager);
 
 impl Writer {
-    fn store(&mut self) -> &mut Store {
-        &mut self.0.base().store
+    fn store(&mut self) -> &mut CaseStore {
+        &mut self.0.ledger_mut().store
     }
 
     fn create(&mut self, case: CaseId) -> Entry {
         let new = NewCase { case, name: "stored".into(), id: None, owner: None, owner_roles: Vec::new() };
-        let actor = self.0.base().actor().clone();
+        let actor = self.0.ledger().keys.actor().clone();
         self.0.create_case(&actor, new, Now::default()).unwrap();
-        self.store().entry(case, 0).unwrap()
+        self.store().unfiltered().entry(case, 0).unwrap()
     }
 
     /// A report also changes the case's state.
     fn add(&mut self, case: CaseId, id: u64, kind: &str, bytes: usize) -> Entry {
-        let (actor, now) = (self.0.base().actor().clone(), Now::default());
+        let (actor, now) = (self.0.ledger().keys.actor().clone(), Now::default());
         let text = format!(r#"{{"type":"Add","object":{{"type":"{kind}","content":"{}"}}}}"#, "é".repeat(bytes / 2));
         let draft = Draft::parse(case, &text, &actor, now.wall, || Uuid::from_u128(id.into())).unwrap();
-        let receipt = self.0.submit(&actor, None, vec![draft.into()], now).remove(0).unwrap();
-        self.store().entry(case, receipt.position.unwrap().index).unwrap()
+        let receipt = self.0.submit(&actor, vec![draft.into()], now).remove(0).unwrap();
+        self.store().unfiltered().entry(case, receipt.position.unwrap().index).unwrap()
     }
 }
 
@@ -126,18 +138,22 @@ impl Writer {
 #[derive(Clone, Default)]
 struct Model {
     chains: BTreeMap<CaseId, Vec<Entry>>,
-    facts: BTreeMap<String, u64>,
+    /// Under a kind of key that a manager never uses.
+    metadata: BTreeMap<String, u64>,
 }
 
 impl Model {
     fn check(&self, writer: &mut Writer) {
-        let (actor, store) = (writer.0.base().actor().clone(), writer.store());
+        let (actor, store) = (writer.0.ledger().keys.actor().clone(), writer.store());
         assert_eq!(store.case_ids().unwrap(), Vec::from_iter(self.chains.keys().copied()));
         assert_eq!(store.cases_of(&actor, "", usize::MAX).unwrap().len(), self.chains.len());
-        assert_eq!(BTreeMap::from_iter(store.scan_all("test/").unwrap()), self.facts);
+        assert_eq!(BTreeMap::from_iter(store.scan_all(&Prefix::all(Kind::Abandoned)).unwrap()), self.metadata);
         for (id, chain) in &self.chains {
-            let plan = store.plan(*id, -1, i32::MAX, usize::MAX).unwrap();
-            assert_eq!(&plan.read(&**store.disk()).collect::<Result<Vec<_>, _>>().unwrap(), chain);
+            let pages = store.unfiltered().plan_all(*id).unwrap().into_iter();
+            assert_eq!(
+                &pages.flat_map(|page| page.read(&**store.disk())).collect::<Result<Vec<_>, _>>().unwrap(),
+                chain
+            );
             let reports = chain.iter().filter(|entry| entry.payload.as_str().contains("VulnerabilityReport"));
             let held = store.case(*id).unwrap().unwrap();
             assert_eq!((held.tail, held.state.reports.len()), (chain[chain.len() - 1].position(), reports.count()));
@@ -157,7 +173,7 @@ async fn whatever_was_committed_comes_back_whole_and_nothing_else_does() {
         let (mut backing, mut random) = (Backing::new(), fastrand::Rng::with_seed(seed));
         let (mut writer, mut model, mut committed) = (backing.open().await, Model::default(), Model::default());
         for step in 0..400 {
-            let (id, fact) = (case(random.u8(1..6)), random.u8(..9).to_string());
+            let (id, name) = (case(random.u8(1..6)), case(random.u8(..9)));
             let Some(chain) = model.chains.get_mut(&id) else {
                 model.chains.insert(id, vec![writer.create(id)]);
                 continue;
@@ -166,12 +182,12 @@ async fn whatever_was_committed_comes_back_whole_and_nothing_else_does() {
                 0..20 => chain.push(writer.add(id, step, "Note", random.usize(..2000))),
                 20..23 => chain.push(writer.add(id, step, "VulnerabilityReport", 10)),
                 23..26 => {
-                    writer.store().put(format!("test/{fact}"), &step);
-                    model.facts.insert(fact, step);
+                    writer.store().put(Key::Abandoned(name), &step);
+                    model.metadata.insert(name.to_string(), step);
                 }
                 26 => {
-                    writer.store().forget(format!("test/{fact}"));
-                    model.facts.remove(&fact);
+                    writer.store().forget(Key::Abandoned(name));
+                    model.metadata.remove(&name.to_string());
                 }
                 27 => {
                     chain.truncate(random.usize(1..=chain.len()));
@@ -220,7 +236,7 @@ async fn a_case_that_is_half_mended_goes_on_from_there() {
     let mut writer = source.open().await;
     let mut chain = vec![writer.create(case(1))];
     chain.extend((0..8).map(|id| writer.add(case(1), id, ["Note", "VulnerabilityReport"][id as usize % 2], 100)));
-    let (actor, mut writer) = (writer.0.base().actor().clone(), backing.open().await);
+    let (actor, mut writer) = (writer.0.ledger().keys.actor().clone(), backing.open().await);
     writer.store().extend(case(1), chain[8].position(), false).unwrap();
     for entry in chain.iter().rev() {
         backing.commit(writer.store()).await;
@@ -228,8 +244,8 @@ async fn a_case_that_is_half_mended_goes_on_from_there() {
         backing.drop_caches();
         writer = backing.open().await;
         assert_eq!(writer.store().case(case(1)).unwrap().unwrap().highest_missing(), Some((0, entry.index)));
-        let mended = writer.store().mend(entry, Some(RetryKey::new(&actor, &entry.object_id))).unwrap();
-        assert_eq!(matches!(mended, Mended::Completed(_)), entry.index == 0);
+        let repaired = writer.store().repair(entry, Some(RetryKey::new(&actor, &entry.object_id))).unwrap();
+        assert_eq!(matches!(repaired, Repaired::Completed(_)), entry.index == 0);
     }
     backing.commit(writer.store()).await;
     Model { chains: [(case(1), chain)].into(), ..Model::default() }.check(&mut writer);
@@ -258,14 +274,14 @@ async fn an_acknowledged_batch_that_is_cut_flipped_or_zeroed_is_named_and_never_
         match backing.try_open().await {
             Ok(mut store) => {
                 assert_eq!(store.take_findings().damage.first().map(|damage| damage.from), Some(start), "byte {place}");
-                assert!(store.entry(case(1), 1).ok().is_none_or(|served| served == entry), "byte {place}");
+                assert!(store.unfiltered().entry(case(1), 1).ok().is_none_or(|served| served == entry), "byte {place}");
             }
             Err(error) => assert!(format!("{error:#}").contains(&format!("damaged at {start}")), "{place}: {error:#}"),
         }
     }
     backing.overwrite(&batch, whole);
     backing.drop_caches();
-    assert_eq!(backing.try_open().await.unwrap().entry(case(1), 1).unwrap(), entry);
+    assert_eq!(backing.try_open().await.unwrap().unfiltered().entry(case(1), 1).unwrap(), entry);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -275,15 +291,15 @@ async fn damage_that_a_read_has_found_is_still_to_be_mended_after_a_restart() {
     writer.create(case(1));
     let entry = writer.add(case(1), 1, "Note", 100);
     let batch = backing.commit(writer.store()).await.unwrap();
-    writer.store().disk().write(Mark(batch.end().0 - 50), b"rot").unwrap();
-    writer.store().entry(case(1), 1).unwrap_err();
+    writer.store().disk().write(LogOffset(batch.end().0 - 50), b"rot").unwrap();
+    writer.store().unfiltered().entry(case(1), 1).unwrap_err();
     let checkpoint = writer.store().begin_checkpoint(true).unwrap();
     assert_eq!(checkpoint.write(), Some(batch.end()));
     drop(writer);
 
     let mut store = backing.try_open().await.unwrap();
-    store.entry(case(1), 1).unwrap_err();
-    assert_eq!(Vec::from_iter(store.cases_to_mend()), [case(1)]);
-    store.mend(&entry, None).unwrap();
-    assert_eq!(store.entry(case(1), 1).unwrap(), entry);
+    store.unfiltered().entry(case(1), 1).unwrap_err();
+    assert_eq!(Vec::from_iter(store.cases_to_repair()), [case(1)]);
+    store.repair(&entry, None).unwrap();
+    assert_eq!(store.unfiltered().entry(case(1), 1).unwrap(), entry);
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, io::Write, process::Stdio};
 
-use caseledger_shared::chain::Canonical;
+use caseledger_shared::{json::Canonical, refusal::Result};
 use caseledger_tests::*;
 use serde_json::{Value, json};
 
@@ -112,7 +112,7 @@ async fn vultrons_examples_are_admitted_once_they_point_at_a_real_case() {
 #[test]
 #[ignore = "needs CASELEDGER_TEST_DATA"]
 fn the_eddsa_jcs_2022_vectors_reproduce() {
-    use caseledger_shared::trust::{SecretKey, proof};
+    use caseledger_shared::identity::{SecretKey, proof};
     let canonical = |name: &str| Canonical::of(&read_json(&format!("eddsa-jcs-2022/{name}.json"))).unwrap();
     let secret = bs58::decode(&read_json("eddsa-jcs-2022/keyPair.json")["privateKeyMultibase"].as_str().unwrap()[1..])
         .into_vec()

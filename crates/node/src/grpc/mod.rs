@@ -1,0 +1,11 @@
+//! The gRPC services that both roles serve: `Ledger` and `Trust`. A handler finds its caller, and hands on to `api`.
+//!
+//! It leaves out `CaseManager` and `Replica`, which each role's own `grpc` folder has.
+
+mod duplex;
+mod ledger;
+mod trust;
+
+pub use duplex::{Responses, duplex};
+pub(crate) use ledger::LedgerService;
+pub(crate) use trust::TrustService;

@@ -1,0 +1,35 @@
+//! The Tokio shell around a core: everything that a manager and a replica need to be servers.
+//!
+//! A call passes these folders from the bottom of the table to the top. Each uses only those above it.
+//!
+//! | Folder | Does |
+//! |---|---|
+//! | `runtime` | Holds the core behind one lock, makes its log durable, and holds results back until it is |
+//! | `api` | Answers a known actor: reads through a `CaseView`, and hands writes to the role's [`Backend`] |
+//! | `middleware` | Decides who is calling, and holds it to its quota |
+//! | `web`, `grpc` | The pages and the metrics, and the services that both roles have |
+//! | `server` | Opens the data folder and the port, and stops cleanly |
+//!
+//! Two invariants have their entry point here:
+//!
+//! - **Durable first.** [`Node`] gives a read a handle that cannot append, and a write's result is [`Pending`] until
+//!   the log holds it.
+//! - **Who is calling?** A route is closed unless `middleware/access.rs` declares it.
+//!
+//! It leaves out every decision about a case, which is the core's, and the calls that only one role has.
+
+mod api;
+mod call_error;
+mod grpc;
+mod middleware;
+pub mod process;
+mod runtime;
+mod server;
+mod web;
+
+pub use api::{Backend, Pages, Receipts, Upstream, converse, get_case, list_invitations, page_of};
+pub use call_error::{Answer, CallError, ResponseStream, count_refusal, respond, respond_with_stream, status_of};
+pub use grpc::{Responses, duplex};
+pub use middleware::caller;
+pub use runtime::{Node, Pending, SharedLog, copy_log};
+pub use server::{Listener, NodeArgs};

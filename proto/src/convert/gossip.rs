@@ -1,0 +1,78 @@
+//! Validations and gossip, to and from protobuf.
+
+use crate::gossip_message::Kind;
+
+use caseledger_shared::{
+    identity::{UncheckedManifest, UncheckedValidation, ValidationType},
+    messages::Gossip,
+    refusal::{Refusal, Result},
+    require,
+};
+
+use super::chain::required;
+use crate as pb;
+
+const BATCH_MANIFESTS_MAX: usize = 100;
+
+pub fn validation_to_wire(vote: &UncheckedValidation, manifest: Option<&UncheckedManifest>) -> pb::Validation {
+    pb::Validation {
+        case_id: vote.case_id.to_string(),
+        genesis_hash: vote.genesis_hash.to_string(),
+        ledger_position: Some(vote.ledger_position.into()),
+        master_key: vote.master_key.to_string(),
+        sequence: vote.sequence,
+        signing_key: vote.signing_key.to_string(),
+        signature: vote.signature.to_string(),
+        manifest_json: manifest.map(|manifest| manifest.to_canonical().into_string()).unwrap_or_default(),
+    }
+}
+
+pub fn validation_from_wire(vote: pb::Validation) -> Result<(UncheckedValidation, Option<UncheckedManifest>)> {
+    let manifest = Some(&vote.manifest_json)
+        .filter(|text| !text.is_empty())
+        .map(|text| UncheckedManifest::parse(text))
+        .transpose()?;
+    let vote = UncheckedValidation {
+        kind: ValidationType::Validation,
+        case_id: vote.case_id.parse()?,
+        genesis_hash: vote.genesis_hash.parse()?,
+        ledger_position: required(vote.ledger_position, "ledger_position")?.try_into()?,
+        master_key: vote.master_key.parse()?,
+        sequence: vote.sequence,
+        signing_key: vote.signing_key.parse()?,
+        signature: vote.signature.parse()?,
+    };
+    Ok((vote, manifest))
+}
+
+impl From<Gossip> for pb::GossipMessage {
+    fn from(message: Gossip) -> Self {
+        let kind = match message {
+            Gossip::Validation(paired) => Kind::Validation(validation_to_wire(&paired.0, paired.1.as_ref())),
+            Gossip::Manifests(all) => Kind::Manifests(pb::Manifests {
+                manifest_json: all.iter().map(|each| each.to_canonical().into_string()).collect(),
+            }),
+            Gossip::Want(case) => Kind::WantCaseId(case.to_string()),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::GossipMessage> for Gossip {
+    type Error = Refusal;
+
+    fn try_from(message: pb::GossipMessage) -> Result<Self> {
+        Ok(match required(message.kind, "kind")? {
+            Kind::Validation(vote) => Self::Validation(Box::new(validation_from_wire(vote)?)),
+            Kind::Manifests(pb::Manifests { manifest_json: all }) => {
+                require!(
+                    all.len() <= BATCH_MANIFESTS_MAX,
+                    TooLarge,
+                    "a batch holds at most {BATCH_MANIFESTS_MAX} manifests"
+                );
+                Self::Manifests(all.iter().map(|text| UncheckedManifest::parse(text)).collect::<Result<_>>()?)
+            }
+            Kind::WantCaseId(case) => Self::Want(case.parse()?),
+        })
+    }
+}
