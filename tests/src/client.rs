@@ -11,20 +11,7 @@ use serde_json::{Value, json};
 use tonic::{Code, Status, transport::Channel};
 use tonic_types::StatusExt;
 
-use crate::{eventually, soon, until};
-
-pub fn add(object: Value) -> Value {
-    json!({"type": "Add", "object": object})
-}
-
-pub fn note(content: &str) -> Value {
-    add(json!({"type": "Note", "content": content}))
-}
-
-/// An act on something that is already in the case.
-pub fn on(verb: &str, id: &str) -> Value {
-    json!({"type": verb, "object": id})
-}
+use crate::{acts::note, eventually, soon, until};
 
 pub fn position(position: &Option<pb::LedgerPosition>) -> Position {
     position.clone().expect("a position").try_into().unwrap()

@@ -7,7 +7,7 @@ use caseledger_shared::{
 };
 use serde_json::{Value, json};
 
-use crate::client::{Client, note};
+use crate::{acts::note, client::Client};
 
 /// The entry that follows `after` with this activity, completed as a node would.
 pub fn forge(

@@ -18,6 +18,7 @@ pub struct Platters {
     pub kept_aside: Vec<Vec<u8>>,
     /// The power fails during the next sync.
     pub fails_next_sync: bool,
+    pub fails_reads: bool,
 }
 
 impl FakeDisk {
@@ -50,6 +51,9 @@ impl Disk for FakeDisk {
 
     fn read(&self, at: LogOffset, into: &mut [u8]) -> io::Result<()> {
         let disk = self.0.lock();
+        if disk.fails_reads {
+            return Err(io::Error::other("the disk does not answer"));
+        }
         let bytes = disk
             .segments
             .get(&at.segment())

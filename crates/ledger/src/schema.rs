@@ -21,6 +21,8 @@ pub enum Key<'a> {
     Home,
     /// A start has found the damage that begins here.
     Damage(LogOffset),
+    /// How many records of that damaged stretch were whole or repaired when it was found.
+    Salvaged(LogOffset),
     /// Where the damaged record that begins here ends, once a peer's copy has replaced it.
     Repaired(LogOffset),
     /// Every manifest that was ever retained, since a validation is proved by the manifest of its day.
@@ -92,6 +94,7 @@ impl Kind {
             Self::Owner => "owner",
             Self::Home => "home",
             Self::Damage => "damage/",
+            Self::Salvaged => "salvaged/",
             Self::Repaired => "repaired/",
             Self::Manifest => "manifest/",
             Self::Listed => "listed/",
@@ -147,7 +150,7 @@ impl fmt::Display for Key<'_> {
             | Self::StoppedCleanly
             | Self::Recovery
             | Self::Released => Ok(()),
-            Self::Damage(at) | Self::Repaired(at) => write!(f, "{:016x}", at.0),
+            Self::Damage(at) | Self::Salvaged(at) | Self::Repaired(at) => write!(f, "{:016x}", at.0),
             Self::Manifest(master, sequence) => write!(f, "{master}/{sequence:08x}"),
             Self::Listed(master) => write!(f, "{master}"),
             Self::Vote(case, master) => write!(f, "{case}/{master}"),

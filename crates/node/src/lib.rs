@@ -27,7 +27,10 @@ mod runtime;
 mod server;
 mod web;
 
-pub use api::{Backend, Pages, Receipts, Upstream, converse, get_case, list_invitations, page_of};
+pub use api::{
+    Backend, Detail, Pages, Receipts, Upstream, converse, get_case, list_invitations, page_of, present_case,
+    present_invitations,
+};
 pub use call_error::{Answer, CallError, ResponseStream, count_refusal, respond, respond_with_stream, status_of};
 pub use grpc::{Responses, duplex};
 pub use middleware::caller;

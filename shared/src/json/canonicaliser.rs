@@ -386,10 +386,10 @@ impl Pass<'_> {
             self.skip(b"+-");
             self.digits()?;
         }
-        let to_ascii = &self.text[start..self.at];
+        let spelling = &self.text[start..self.at];
         // Up to 15 digits survive a double, so these are its shortest spelling, unless they end in zero or are tiny.
         let is_shortest = match &self.text[integer_end..self.at] {
-            "" => to_ascii != "-0",
+            "" => spelling != "-0",
             fraction => {
                 fraction[1..].bytes().all(|byte| byte.is_ascii_digit())
                     && fraction.starts_with('.')
@@ -397,16 +397,16 @@ impl Pass<'_> {
                     && !fraction.starts_with(".000000")
             }
         };
-        if is_shortest && to_ascii.len() <= 15 {
+        if is_shortest && spelling.len() <= 15 {
             return Ok(());
         }
         self.at = start;
-        let Some(number) = to_ascii.parse::<f64>().ok().filter(|number| number.abs() <= self.number_max) else {
+        let Some(number) = spelling.parse::<f64>().ok().filter(|number| number.abs() <= self.number_max) else {
             let problem =
-                format!("the number {} is beyond the limit of 2^53 - 1; send it as a string", quote(to_ascii));
+                format!("the number {} is beyond the limit of 2^53 - 1; send it as a string", quote(spelling));
             return Err(self.fault(problem));
         };
-        self.drop_next(to_ascii.len());
+        self.drop_next(spelling.len());
         self.out.push_str(ryu_js::Buffer::new().format_finite(number));
         Ok(())
     }

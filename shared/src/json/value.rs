@@ -120,10 +120,10 @@ pub(super) fn push_escaped(out: &mut String, character: char) {
 }
 
 /// The text that the inside of a canonical string spells.
-pub(super) fn unescape(to_ascii: &str) -> Cow<'_, str> {
-    match memchr::memchr(b'\\', to_ascii.as_bytes()) {
-        None => Cow::Borrowed(to_ascii),
-        Some(_) => Cow::Owned(serde_json::from_str(&format!("\"{to_ascii}\"")).unwrap_or_default()),
+pub(super) fn unescape(spelling: &str) -> Cow<'_, str> {
+    match memchr::memchr(b'\\', spelling.as_bytes()) {
+        None => Cow::Borrowed(spelling),
+        Some(_) => Cow::Owned(serde_json::from_str(&format!("\"{spelling}\"")).unwrap_or_default()),
     }
 }
 

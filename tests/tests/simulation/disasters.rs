@@ -11,22 +11,15 @@ use caseledger_shared::{
     messages::HeadToken,
 };
 use caseledger_store::LogOffset;
-use caseledger_tests::{FakeDisk, Platters};
+use caseledger_tests::FakeDisk;
 
 use crate::{
     paths::Path,
-    world::{ORGANISATIONS, World},
+    world::{ORGANISATIONS, Snapshot, World},
 };
 
 const STEPS: usize = 60;
 const DAY_SECONDS: i64 = 86_400;
-
-/// The manager's disk at some moment, and the head tokens that the first site then had.
-pub struct Snapshot {
-    platters: Platters,
-    end: LogOffset,
-    old_tokens: Vec<HeadToken>,
-}
 
 impl World {
     pub fn take_snapshot(&mut self) {

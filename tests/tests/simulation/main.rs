@@ -4,6 +4,7 @@
 //! single seed shows what the nodes log.
 
 mod acts;
+mod checks;
 mod clocks;
 mod disasters;
 mod faults;

@@ -77,8 +77,10 @@ impl World {
     /// The manager holds again all that a linked replica has its signature on, under its present key.
     fn check_signed_is_back(&mut self) {
         let manager = self.manager.core.as_mut().unwrap().ledger_mut();
-        // Entries come back from the highest down, so a case waits for a replica that showed more and then went away.
-        let is_any_away = self.sites.iter().any(|site| site.is_away);
+        // Entries come back from the highest down, so a case waits for a replica that showed more and then went away,
+        // or was revoked.
+        let is_any_away =
+            self.sites.iter().any(|site| site.is_away || self.oracle.revoked.contains(&site.organisation));
         for site in self.sites.iter_mut().filter(|site| site.link.is_some()) {
             for &case in self.cases.iter().filter(|case| !self.oracle.has_second_history(**case)) {
                 if is_any_away && manager.store.needs_repair(case) {

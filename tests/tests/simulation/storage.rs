@@ -1,6 +1,6 @@
 //! The store on a disk that tears, rots and fails, at every place that it can.
 
-use std::sync::Arc;
+use std::{fs, sync::Arc};
 
 use case_manager::core::{Manager, NewCase};
 use caseledger_ledger::{CaseStore, Core, Findings, Repaired, Tuning};
@@ -8,6 +8,7 @@ use caseledger_shared::{
     case::Draft,
     chain::{CaseId, Entry, Now},
     identity::{Identity, Manifest, Policy, SecretKey},
+    refusal::Reason,
 };
 use caseledger_store::{Disk, LogOffset};
 use caseledger_tests::{FakeDisk, FakeIndex, Platters};
@@ -159,4 +160,54 @@ fn a_start_replays_a_rewind_to_an_entry_that_has_been_damaged_since() {
     assert_eq!((case.tail, case.highest_missing()), (log.entries[2].position(), Some((2, 2))));
     assert!(matches!(store.repair(&log.entries[2], None), Ok(Repaired::Completed(_))));
     assert_eq!(store.case(CASE).unwrap().unwrap().state.name, "stored");
+}
+
+#[test]
+fn more_damage_in_a_stretch_that_has_been_dealt_with_is_new_damage() {
+    // Entries 10 and 11 are batches of their own, next to each other. Entry 0 shares its batch with the keys.
+    for (first, second) in [(10, Some(11)), (0, None)] {
+        let log = write_log();
+        let disk = Arc::new(FakeDisk(log.disk.into()));
+        let is_new = || {
+            let mut store = CaseStore::open(disk.clone(), Arc::new(FakeIndex::default()), TUNING).unwrap();
+            let damage = store.take_findings().damage.remove(0);
+            let is_new = !store.has_dealt_with(&damage).unwrap();
+            store.note_damage_found(&damage).unwrap();
+            store.take_batch().unwrap().0.commit(&*disk).unwrap();
+            is_new
+        };
+        assert!(flip_bit(&disk, CASE, log.entries[first].position(), 100));
+        assert_eq!([is_new(), is_new()], [true, false]);
+        match second {
+            Some(second) => assert!(flip_bit(&disk, CASE, log.entries[second].position(), 100)),
+            None => disk.0.lock().segments.get_mut(&0).unwrap().0[60] ^= 1,
+        }
+        assert_eq!([is_new(), is_new()], [true, false]);
+    }
+}
+
+#[test]
+fn a_disk_that_does_not_answer_is_logged_and_is_not_damage() {
+    let log = write_log();
+    let disk = Arc::new(FakeDisk(log.disk.into()));
+    let open = || CaseStore::open(disk.clone(), Arc::new(FakeIndex::default()), TUNING);
+    let mut store = open().unwrap();
+    let plan = store.unfiltered().plan_all(CASE).unwrap().remove(0);
+    let said = tempfile::NamedTempFile::new().unwrap();
+    let _logging =
+        tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(said.reopen().unwrap()).finish());
+
+    disk.0.lock().fails_reads = true;
+    let failures = [
+        store.unfiltered().entry(CASE, 3).err(),
+        store.holds(CASE, log.entries[5].position()).err(),
+        plan.read(&*disk).next().unwrap().err(),
+    ];
+    assert_eq!(failures.map(|failure| failure.map(|failure| failure.reason)), [Some(Reason::DiskFailed); 3]);
+    assert_eq!(fs::read_to_string(said.path()).unwrap().matches("the disk does not answer").count(), 3);
+    assert!(!store.needs_repair(CASE));
+    assert!(open().is_err_and(|error| error.to_string().contains("does not answer")));
+
+    disk.0.lock().fails_reads = false;
+    assert_eq!(store.unfiltered().entry(CASE, 3).unwrap(), log.entries[3]);
 }

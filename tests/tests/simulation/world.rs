@@ -22,12 +22,13 @@ use caseledger_shared::{
     messages::{Gossip, HeadToken, Receipt, ToManager},
     refusal::{Reason, Refusal, Result},
 };
+use caseledger_store::LogOffset;
+use caseledger_tests::Platters;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::{
-    disasters::Snapshot,
     machine::Machine,
     oracle::Oracle,
     paths::{Path, Paths},
@@ -42,7 +43,8 @@ const BUFFER: BufferLimits = BufferLimits { case_entries: 6, case_bytes: 1 << 20
 pub type Answer = (CaseId, usize, Result<Receipt>);
 
 pub enum ManagerOutput {
-    Link(usize, LinkId, Outgoing, Vec<Gossip>),
+    /// With the sequence of the key that has signed its head token.
+    Link(usize, LinkId, Outgoing, Vec<Gossip>, u32),
     Results(Answer),
 }
 
@@ -71,6 +73,13 @@ pub struct Site {
     pub is_away: bool,
     /// The head tokens that it shows in place of its newest.
     pub lie: Option<Vec<HeadToken>>,
+}
+
+/// The manager's disk at some moment, and the head tokens that the first site then had.
+pub struct Snapshot {
+    pub platters: Platters,
+    pub end: LogOffset,
+    pub old_tokens: Vec<HeadToken>,
 }
 
 pub struct World {
@@ -299,14 +308,15 @@ impl World {
             Ok(outgoing) => {
                 let gossip = ready(Reader::new(manager).poll_gossip(id, Waker::noop())).unwrap();
                 self.oracle.check_sent(place, &outgoing, &gossip);
-                self.manager.hold_back(ManagerOutput::Link(place, id, outgoing, gossip));
+                let sequence = manager.ledger().keys.identity().manifest().sequence;
+                self.manager.hold_back(ManagerOutput::Link(place, id, outgoing, gossip, sequence));
             }
             Err(refusal) => self.end_link(place, &refusal),
         }
     }
 
     /// Encodes the manager's messages as its shell does, which has an entry repaired if it cannot be read.
-    fn send_down(&mut self, place: usize, id: LinkId, outgoing: Outgoing, gossip: Vec<Gossip>) {
+    fn send_down(&mut self, place: usize, id: LinkId, outgoing: Outgoing, gossip: Vec<Gossip>, sequence: u32) {
         let (mut encoded, mut unread) = (Vec::new(), Vec::new());
         for message in outgoing.messages {
             let read = |plan: ReadPlan| {
@@ -328,10 +338,7 @@ impl World {
         let Some(link) = self.sites[place].link.as_mut().filter(|link| link.id == id) else { return };
         if let Some((blank, batch)) = outgoing.head_token.zip(self.manager.durable) {
             let token = blank.fill(batch);
-            self.oracle.head_tokens.insert(
-                token.0.clone(),
-                (batch.end(), self.manager.core.as_mut().unwrap().ledger().keys.identity().manifest().sequence),
-            );
+            self.oracle.head_tokens.insert(token.0.clone(), (batch.end(), sequence));
             link.head_tokens.push_back(pb::ManagerMessage { kind: Some(Down::HeadToken(token.0)) });
         }
         link.down.extend(encoded);
@@ -343,7 +350,9 @@ impl World {
         while let Some(output) = self.manager.release() {
             match output {
                 ManagerOutput::Results(answer) => self.answers.lock().push(answer),
-                ManagerOutput::Link(place, id, outgoing, gossip) => self.send_down(place, id, outgoing, gossip),
+                ManagerOutput::Link(place, id, outgoing, gossip, sequence) => {
+                    self.send_down(place, id, outgoing, gossip, sequence)
+                }
             }
         }
         for site in &mut self.sites {

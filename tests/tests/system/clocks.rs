@@ -9,12 +9,9 @@ use caseledger_client::system::now;
 use caseledger_ledger::clocks_agree;
 use caseledger_proto as pb;
 use caseledger_shared::chain::Time;
-use caseledger_tests::*;
+use caseledger_tests::{days, *};
 
-use crate::{
-    cases::{days, propose},
-    database::Database,
-};
+use crate::{cases::propose, database::Database};
 
 /// Has the node take its wall clock's offset, such as `+365d`, from the file that this returns.
 fn fake_clock(node: &mut Node, offset: &str) -> PathBuf {

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, fmt::Debug};
 
 use caseledger_proto as pb;
 use caseledger_shared::{chain::Position, identity::Manifest, refusal::Result};
-use caseledger_tests::*;
+use caseledger_tests::{days, *};
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::json;
 use tonic::{Response, Status, Streaming};
 
 use crate::{
-    cases::{days, invite, join, propose, unsigned},
+    cases::{invite, join, propose, unsigned},
     reflection::calls,
 };
 

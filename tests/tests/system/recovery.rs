@@ -5,11 +5,11 @@ use std::{fs, path::PathBuf, time::Duration};
 use caseledger_client::system::now;
 use caseledger_proto::{self as pb, convert::entry_to_wire};
 use caseledger_shared::chain::{Entry, EntryFields, Time};
-use caseledger_tests::*;
+use caseledger_tests::{days, *};
 use tonic::Code;
 
 use crate::{
-    cases::{days, join, propose},
+    cases::{join, propose},
     disks::numbered,
 };
 

@@ -63,7 +63,7 @@ fn new_findings(store: &mut CaseStore) -> Result<Findings> {
     for damage in std::mem::take(&mut findings.damage) {
         if !store.has_dealt_with(&damage)? {
             tracing::error!("the log is damaged or lost from {} to {}", damage.from, damage.to);
-            store.note_damage_found(&damage);
+            store.note_damage_found(&damage)?;
             findings.damage.push(damage);
         }
     }

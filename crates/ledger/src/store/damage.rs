@@ -4,7 +4,7 @@ use caseledger_shared::refusal::Result;
 use caseledger_store::{BATCH_HEADER_BYTES, Location, LogOffset};
 
 use super::CaseStore;
-use crate::schema::Key;
+use crate::schema::{Key, Kind, Prefix};
 
 /// A stretch that held batches once, and is damaged or gone.
 #[derive(Clone, Debug)]
@@ -13,27 +13,35 @@ pub struct Damage {
     pub to: LogOffset,
     /// The parts of it that are no whole record.
     unreadable: Vec<(LogOffset, LogOffset)>,
+    /// Where each record starts that is still whole.
+    salvaged: Vec<LogOffset>,
 }
 
 impl Damage {
     /// `salvaged` are the records that are still whole in it, in order.
     pub(super) fn around(from: LogOffset, to: LogOffset, salvaged: impl Iterator<Item = Location>) -> Self {
         let (mut unreadable, mut at) = (Vec::new(), from);
+        let mut starts = Vec::new();
         for record in salvaged {
+            starts.push(record.at);
             unreadable.push((at, record.at));
             at = record.end();
         }
         unreadable.push((at, to));
         unreadable.retain(|(from, to)| from < to);
-        Self { from, to, unreadable }
+        Self { from, to, unreadable, salvaged: starts }
     }
 }
 
 impl CaseStore {
-    /// Whether an earlier start has noted the damage, or it cost nothing but entries that have been repaired since.
+    /// Whether an earlier start has noted all of the damage, or it cost nothing but entries that have been repaired since.
     pub fn has_dealt_with(&self, damage: &Damage) -> Result<bool> {
-        if self.get::<u64>(Key::Damage(damage.from))?.is_some() {
-            return Ok(true);
+        if let Some(noted_end) = self.get(Key::Damage(damage.from))?.map(LogOffset) {
+            // Damage at the log's end seems to grow once the log has gone on in a new segment.
+            let has_grown = damage.to > noted_end && damage.to.segment() == noted_end.segment();
+            let usable = self.usable_records(damage, noted_end)?;
+            let has_lost_more = self.get::<usize>(Key::Salvaged(damage.from))?.is_some_and(|noted| usable < noted);
+            return Ok(!has_grown && !has_lost_more);
         }
         let mut has_repair = false;
         for &(mut at, end) in &damage.unreadable {
@@ -55,9 +63,18 @@ impl CaseStore {
         Ok(has_repair)
     }
 
-    /// Has later starts pass over the damage.
-    pub fn note_damage_found(&mut self, damage: &Damage) {
+    /// How many records of the stretch, up to `end`, are whole or have been repaired.
+    fn usable_records(&self, damage: &Damage, end: LogOffset) -> Result<usize> {
+        let repaired_ends = self.scan_all::<LogOffset>(&Prefix::all(Kind::Repaired))?;
+        let repaired = repaired_ends.iter().filter(|(_, record_end)| damage.from < *record_end && *record_end <= end);
+        Ok(repaired.count() + damage.salvaged.partition_point(|start| *start < end))
+    }
+
+    /// Has later starts pass over the damage, for as long as it gets no worse.
+    pub fn note_damage_found(&mut self, damage: &Damage) -> Result<()> {
+        self.put(Key::Salvaged(damage.from), &self.usable_records(damage, damage.to)?);
         self.put(Key::Damage(damage.from), &damage.to.0);
+        Ok(())
     }
 
     pub(super) fn note_repaired(&mut self, record: Location) {

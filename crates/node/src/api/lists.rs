@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use caseledger_ledger::{Core, Invitations, Reader};
+use caseledger_ledger::{Core, Reader};
 use caseledger_proto as pb;
 use caseledger_shared::{
     chain::{ActorId, CaseId, Position},
@@ -15,7 +15,7 @@ use prost::Message;
 
 use super::{
     backend::Backend,
-    present::{Detail, present_case, present_invitation},
+    present::{Detail, present_case, present_invitations},
 };
 use crate::{call_error::CallError, runtime::Node};
 
@@ -116,15 +116,8 @@ pub async fn list_invitations<C: Core>(
     actor: &ActorId,
     request: pb::ListInvitationsRequest,
 ) -> Result<pb::ListInvitationsResponse> {
-    let show = |core: &mut Reader<'_, C>, id: CaseId| {
-        let Invitations { open, ended_embargo: ended } = core.invitations(id, actor)?;
-        let shown = pb::ListInvitationsResponse {
-            invitations: open.into_iter().map(|each| present_invitation(id, each)).collect(),
-            ended_embargoes: Vec::from_iter(
-                ended.map(|ended| pb::EndedEmbargo { case_id: id.to_string(), embargo_id: ended.id.clone() }),
-            ),
-            next_page_token: String::new(),
-        };
+    let show = |core: &mut Reader<'_, C>, case| {
+        let shown = present_invitations(core, case, actor)?;
         Ok((shown.encoded_len() > 0).then_some(shown))
     };
     let (parts, next_page_token) = page(node, actor, (request.page_size, request.page_token), show).await?;

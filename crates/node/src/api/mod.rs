@@ -20,3 +20,4 @@ pub use gossip::converse;
 pub(crate) use lists::{list_cases, watch_cases};
 pub use lists::{list_invitations, page_of};
 pub use pages::Pages;
+pub use present::{Detail, present_case, present_invitations};

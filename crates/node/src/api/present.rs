@@ -1,6 +1,6 @@
 //! A case's state and its invitations, as the API shows them.
 
-use caseledger_ledger::{Core, Reader};
+use caseledger_ledger::{Core, Invitations, Reader};
 use caseledger_proto as pb;
 use caseledger_shared::{
     case::{Access, CaseState, Invitation, InvitationKind, Membership, Participant, PresentEmbargo, Role, Version},
@@ -126,7 +126,22 @@ fn embargo(version: &Version) -> pb::Embargo {
     }
 }
 
-pub fn present_invitation(case: CaseId, invitation: Invitation<'_>) -> pb::Invitation {
+/// What the actor is asked in one case.
+pub fn present_invitations<C: Core>(
+    core: &mut Reader<'_, C>,
+    id: CaseId,
+    actor: &ActorId,
+) -> Result<pb::ListInvitationsResponse> {
+    let Invitations { open, ended_embargo } = core.invitations(id, actor)?;
+    let ended = ended_embargo.map(|ended| pb::EndedEmbargo { case_id: id.to_string(), embargo_id: ended.id.clone() });
+    Ok(pb::ListInvitationsResponse {
+        invitations: open.into_iter().map(|each| invitation(id, each)).collect(),
+        ended_embargoes: Vec::from_iter(ended),
+        next_page_token: String::new(),
+    })
+}
+
+fn invitation(case: CaseId, invitation: Invitation<'_>) -> pb::Invitation {
     let kind = match invitation.kind {
         InvitationKind::Case => pb::InvitationKind::Case,
         InvitationKind::FullCase => pb::InvitationKind::FullCase,
