@@ -1,4 +1,10 @@
 //! Times the release binaries over gRPC, beside other durable logs. `docs/performance.md` has the method.
+//!
+//! `load` drives any system with the same `payload`, through `ours` or one of the `peers`. `contest` has them take
+//! turns, and reads back what each has stored before a figure counts. `wide` and `scale` time caseledger alone.
+//! `report` prints.
+//!
+//! It leaves out passing or failing on a figure.
 
 mod contest;
 mod load;

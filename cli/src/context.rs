@@ -91,7 +91,8 @@ pub struct ServerArgs {
 }
 
 impl ServerArgs {
-    /// The flags, with what they leave out taken from a context. The current context counts only if no identity is given.
+    /// The flags, with what they leave out taken from a context. The current context counts only if no identity is
+    /// given.
     pub fn resolve(&self) -> Result<Context> {
         let saved =
             if self.context.is_some() || self.identity.is_none() { Contexts::load()? } else { Contexts::default() };

@@ -38,7 +38,8 @@ pub enum Command {
         /// Have the actor's replicas co-sign the history of its cases. Their quorum then waits for it, so run one
         #[arg(long, env = "CASELEDGER_VALIDATOR", value_parser = clap::builder::BoolishValueParser::new())]
         validator: bool,
-        /// Let acts in its name go without a proof, as grpcurl sends them to the manager. The manager could then forge them
+        /// Let acts in its name go without a proof, as grpcurl sends them to the manager. The manager could then forge
+        /// them
         #[arg(long, env = "CASELEDGER_ALLOW_UNSIGNED", value_parser = clap::builder::BoolishValueParser::new())]
         allow_unsigned: bool,
         #[command(flatten)]

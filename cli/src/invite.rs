@@ -32,7 +32,8 @@ pub struct Args {
     /// The actors' URIs
     #[arg(required_unless_present = "file")]
     actors: Vec<ActorId>,
-    /// A file with one URI a line, or - for standard input. A # after a space, or at the start of a line, begins a comment. Whoever has been invited before is skipped
+    /// A file with one URI a line, or - for standard input. A # after a space, or at the start of a line, begins a
+    /// comment. Whoever has been invited before is skipped
     #[arg(long, short)]
     file: Option<PathBuf>,
     /// Their role: reporter, vendor, deployer, coordinator or observer. May be repeated

@@ -1,8 +1,8 @@
 //! `caseledger`: the command for people and scripts. `docs/cli.md` is its manual.
 //!
-//! Each file is one command, or one family of them. They share `session` (the connection, and finding a case by its name),
-//! `context` (which node, and as whom), `input` and `output`. Results go to standard output, and questions and warnings to
-//! standard error. A command that would do lasting harm asks first.
+//! Each file is one command, or one family of them. They share `session` (the connection, and finding a case by its
+//! name), `context` (which node, and as whom), `input` and `output`. Results go to standard output, and questions and
+//! warnings to standard error. A command that would do lasting harm asks first.
 //!
 //! It leaves out signing and retrying (`caseledger-client`), wording a case (`caseledger-views`) and every rule.
 

@@ -1,7 +1,8 @@
 //! Who sees what. Every call, link and page gets a case's entries, state and signatures from here.
 //!
-//! The rule itself is [`CaseState::cut_off`]: an active participant sees everything, and one that has left, been removed
-//! or not agreed to the embargo sees up to the entry that made it inactive. This file applies that to every read.
+//! The rule itself is [`CaseState::cut_off`]: an active participant sees everything, and one that has left, been
+//! removed or not agreed to the embargo sees up to the entry that made it inactive. This file applies that to every
+//! read.
 
 use caseledger_shared::{
     case::{CaseState, Invitation, Participant, PresentEmbargo, Version, not_found},

@@ -45,7 +45,8 @@ async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Resu
 }
 
 impl Service {
-    /// Makes a call on the manager that is safe to repeat. It is repeated once, since a link may end just as it is renewed.
+    /// Makes a call on the manager that is safe to repeat. It is repeated once, since a link may end just as it is
+    /// renewed.
     async fn pass_on<T, F>(&self, call: impl Fn(LedgerClient<Authorized>) -> F) -> Result<T>
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,

@@ -1,11 +1,12 @@
 //! What acts mean: the vocabulary, a case's state, the one `apply`, and who may see what. The vocabulary is Vultron's.
 //!
-//! A caller's JSON becomes a [`Draft`], which holds an [`Act`]: its sender, its stamp and its [`Command`]. That needs no
-//! knowledge of the case. [`CaseState::apply`] then judges the act and changes the state. The manager runs it to admit
-//! an act. Replicas and the offline verifier run it to check the manager.
+//! A caller's JSON becomes a [`Draft`], which holds an [`Act`]: its sender, its stamp and its [`Command`]. That needs
+//! no knowledge of the case. [`CaseState::apply`] then judges the act and changes the state. The manager runs it to
+//! admit an act. Replicas and the offline verifier run it to check the manager.
 //!
 //! - `apply` changes nothing when it refuses.
-//! - It reads no clock and makes up no id. Whatever needs either is a [`SystemAct`], which the manager writes as an entry.
+//! - It reads no clock and makes up no id. Whatever needs either is a [`SystemAct`], which the manager writes as an
+//!   entry.
 //! - It admits all that any release has admitted, with the same effect. Stricter checks belong in `intent`, which only
 //!   the manager's admission runs.
 //!

@@ -27,7 +27,8 @@ impl Canonical {
         Canonicaliser::parse(text).map(Canonicaliser::into_canonical)
     }
 
-    /// RFC 8785 as it stands, which rounds numbers of any size. The RFC's own vectors need it; no node admits such text.
+    /// RFC 8785 as it stands, which rounds numbers of any size. The RFC's own vectors need it; no node admits such
+    /// text.
     pub fn parse_rounding(text: &str) -> Result<Self> {
         Canonicaliser::parse_up_to(text, f64::MAX, 0).map(Canonicaliser::into_canonical)
     }

@@ -1,6 +1,7 @@
 //! Checking an export line by line: the chain, `apply`, proofs, manifests, validations and evidence of forks.
 //!
-//! It keeps the case's state in memory and its hashes in scratch space that it is given, so memory does not grow with entries.
+//! It keeps the case's state in memory and its hashes in scratch space that it is given, so memory does not grow with
+//! entries.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

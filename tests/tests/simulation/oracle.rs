@@ -154,7 +154,8 @@ impl Oracle {
         self.truths.entry(at.hash).or_insert(Rc::new(truth)).clone()
     }
 
-    /// Checks a node's copy if it has changed, and returns its tail and what follows from it. An incomplete copy has none.
+    /// Checks a node's copy if it has changed, and returns its tail and what follows from it. An incomplete copy has
+    /// none.
     pub fn check_copy(&mut self, node: usize, store: &mut CaseStore, case: CaseId) -> Option<(Position, Rc<Truth>)> {
         let Some(tail) = store
             .case(case)

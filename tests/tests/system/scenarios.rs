@@ -221,7 +221,7 @@ async fn a_revocation_from_configuration_leaves_four_of_five_at_exact_quorum() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_wiped_wallet_recovers_through_an_old_upstream_and_paired_forwarding_resumes() {
+async fn a_wiped_keyring_recovers_through_an_old_upstream_and_paired_forwarding_resumes() {
     let mut five = Five::start().await;
     let rotator = five.orgs[1].clone();
     rotator.run(&["rotate"]);
@@ -234,7 +234,7 @@ async fn a_wiped_wallet_recovers_through_an_old_upstream_and_paired_forwarding_r
     assert_eq!(five.node().retained(&rotator.master()).await, Some(1), "the ledger has only the first manifest");
     let mut downstream = Gossiper::connect(&five.replicas[0].client(&five.orgs[2])).await;
     five.dump();
-    eventually("the wallet has recovered", async || five.node().retained(&rotator.master()).await == Some(2)).await;
+    eventually("the keyring has recovered", async || five.node().retained(&rotator.master()).await == Some(2)).await;
     let tail = five.write().await;
     five.crosses_naked(&rotator, 2, tail).await;
     let paired =

@@ -1,4 +1,5 @@
-//! What either store must do, with no node around it: on real files, or on PostgreSQL if `CASELEDGER_TEST_STORE` is set.
+//! What either store must do, with no node around it: on real files, or on PostgreSQL if `CASELEDGER_TEST_STORE` is
+//! set.
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 

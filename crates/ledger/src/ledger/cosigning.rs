@@ -94,7 +94,8 @@ impl Ledger {
         self.scheduler.take_untallied().into_iter().try_for_each(|case| self.validations().tally(case))
     }
 
-    /// Takes gossip whose signatures have been checked. Returns the manager's validations that the chains here do not hold.
+    /// Takes gossip whose signatures have been checked. Returns the manager's validations that the chains here do not
+    /// hold.
     pub(crate) fn accept_gossip(&mut self, link: LinkId, verified: Verified, now: Now) -> Result<Vec<Validation>> {
         for manifest in &verified.manifests {
             // One whose key already serves another is dropped like any other that cannot be used.
@@ -146,7 +147,8 @@ impl Ledger {
     /// `before` is the validation that `vote` replaces.
     fn relay(&mut self, vote: &Validation, before: Option<UncheckedValidation>, source: Option<LinkId>) -> Result<()> {
         self.scheduler.note_untallied(vote.case_id);
-        // How far peers have been sent the manager's signature. One under an earlier key may have been refused as stale.
+        // How far peers have been sent the manager's signature. One under an earlier key may have been refused as
+        // stale.
         let signed_before = match before {
             _ if !self.is_managers(vote) => i32::MAX,
             Some(before) if before.sequence == vote.sequence => before.index(),

@@ -34,7 +34,8 @@ impl Damage {
 }
 
 impl CaseStore {
-    /// Whether an earlier start has noted all of the damage, or it cost nothing but entries that have been repaired since.
+    /// Whether an earlier start has noted all of the damage, or it cost nothing but entries that have been repaired
+    /// since.
     pub fn has_dealt_with(&self, damage: &Damage) -> Result<bool> {
         if let Some(noted_end) = self.get(Key::Damage(damage.from))?.map(LogOffset) {
             // Damage at the log's end seems to grow once the log has gone on in a new segment.

@@ -34,7 +34,8 @@ pub fn page_of<T>(items: impl IntoIterator<Item = T>, token: impl Fn(&T) -> Stri
     (page, next)
 }
 
-/// A page of what `show` makes of the actor's cases, and the token of the next. The token names only a case that was shown.
+/// A page of what `show` makes of the actor's cases, and the token of the next. The token names only a case that was
+/// shown.
 async fn page<C: Core, T: Message>(
     node: &Node<C>,
     actor: &ActorId,

@@ -87,7 +87,8 @@ impl<C: Core> Authenticator<C> {
         Ok(grant)
     }
 
-    /// Like [`Authenticator::authenticate`], but a manager that has only just started is given a moment to begin serving.
+    /// Like [`Authenticator::authenticate`], but a manager that has only just started is given a moment to begin
+    /// serving.
     async fn authenticate_call(&self, headers: &HeaderMap, purpose: Purpose) -> Result<Grant> {
         let deadline = self.started + START_GRACE;
         loop {
@@ -171,7 +172,8 @@ impl<C: Core> Node<C> {
     }
 }
 
-/// A response that ends with an error status when `end` does. Tonic's frames hold whole messages, so it ends between two.
+/// A response that ends with an error status when `end` does. Tonic's frames hold whole messages, so it ends between
+/// two.
 struct ExpiringBody {
     body: Body,
     /// None once it has ended.

@@ -10,8 +10,8 @@
 //! | [`Node::commit`] | The core | Once it is durable |
 //!
 //! The `committer` makes batches durable: on the node's own disk (`local_log`), or in a database that several managers
-//! share (`shared_log`). After a failure it replaces the core with one that is rebuilt from what is durable. That starts
-//! a new *epoch*, and voids every result that was waiting. The `index_flusher` and `ticks` work beside it.
+//! share (`shared_log`). After a failure it replaces the core with one that is rebuilt from what is durable. That
+//! starts a new *epoch*, and voids every result that was waiting. The `index_flusher` and `ticks` work beside it.
 //!
 //! It leaves out who is calling, and what a step decides.
 

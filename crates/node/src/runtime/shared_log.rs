@@ -1,7 +1,7 @@
 //! A log that several managers share. Each keeps a copy, follows it, and writes while it holds the *writer lease*.
 //!
-//! The lease only spares work. What keeps the log one chain is that an append names the batch that it follows, and fails
-//! if that is not the last. A manager whose append fails rebuilds its core, as it does after a failed disk.
+//! The lease only spares work. What keeps the log one chain is that an append names the batch that it follows, and
+//! fails if that is not the last. A manager whose append fails rebuilds its core, as it does after a failed disk.
 
 use std::{
     sync::{Arc, atomic::Ordering},

@@ -1,8 +1,9 @@
 //! A node from its flags to its clean stop.
 //!
-//! [`Listener::open`] locks the data folder, opens the log, makes the core and binds the port. [`Listener::serve`] starts
-//! the committer, waits until what the start has appended is durable, and takes calls. At a stop it gives calls a moment to
-//! finish, has the core save what it must, and brings the index up to the log. `accept` takes the connections.
+//! [`Listener::open`] locks the data folder, opens the log, makes the core and binds the port. [`Listener::serve`]
+//! starts the committer, waits until what the start has appended is durable, and takes calls. At a stop it gives calls
+//! a moment to finish, has the core save what it must, and brings the index up to the log. `accept` takes the
+//! connections.
 //!
 //! It leaves out the role's own flags and services, which it is given.
 
@@ -162,8 +163,8 @@ impl<C: Core> Listener<C> {
         self.node.prepare(step)
     }
 
-    /// Serves `routes`, with `Ledger`, `Trust`, health, reflection and the pages, until the node is stopped. `services` names
-    /// them, and `background` runs beside them.
+    /// Serves `routes`, with `Ledger`, `Trust`, health, reflection and the pages, until the node is stopped. `services`
+    /// names them, and `background` runs beside them.
     pub async fn serve(
         self,
         backend: Arc<impl Backend<Core = C>>,

@@ -33,9 +33,11 @@ fn without_timeline(home: &str) -> Vec<&str> {
 }
 
 impl WriteGate {
-    /// Shuts the gate if this is a start. Returns true if the log is known to be a copy of the one that was last written.
+    /// Shuts the gate if this is a start. Returns true if the log is known to be a copy of the one that was last
+    /// written.
     ///
-    /// `contacts` gives each node's last contact. A log of release 0.1 names no witnesses, so they are found among those.
+    /// `contacts` gives each node's last contact. A log of release 0.1 names no witnesses, so they are found among
+    /// those.
     pub fn begin(
         &mut self,
         ledger: &mut Ledger,

@@ -1,7 +1,8 @@
 //! Keeps one actor from taking a node's memory or time from the others.
 //!
 //! This file admits or refuses a call. `bodies` then holds its request and its response to the same quota as they flow.
-//! Callers with no token share one quota for each kind of route. It leaves out the cost of a step under the core's lock.
+//! Callers with no token share one quota for each kind of route. It leaves out the cost of a step under the core's
+//! lock.
 
 mod bodies;
 
