@@ -50,7 +50,7 @@ pub fn act(stamp: Option<&str>, object: Option<&str>) -> String {
     let object = object.unwrap_or_else(|| &OBJECTS[number as usize % OBJECTS.len()]);
     let id = uuid::Uuid::from_u64_pair(number.wrapping_mul(0x9e37_79b9_7f4a_7c15), number);
     let (member, stamp) = stamp.map_or(("", ""), |stamp| (r#","ledgerPosition":"#, stamp));
-    let mut to_ascii = uuid::Uuid::encode_buffer();
-    [r#"{"type":"Add","id":""#, id.urn().encode_lower(&mut to_ascii), r#"","object":"#, object, member, stamp, "}"]
+    let mut buffer = uuid::Uuid::encode_buffer();
+    [r#"{"type":"Add","id":""#, id.urn().encode_lower(&mut buffer), r#"","object":"#, object, member, stamp, "}"]
         .concat()
 }

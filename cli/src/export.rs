@@ -67,14 +67,16 @@ pub async fn run(args: Args) -> Result<()> {
             writeln!(out, "{}", Line::Entry(Entry::try_from(entry)?).to_json())?;
         }
     }
-    let (mut manifests, mut votes) = (BTreeMap::new(), Vec::new());
-    for (vote, manifest) in signed.validations.into_iter().map(validation_from_wire).collect::<Result<Vec<_>, _>>()? {
-        if let Some(manifest) = manifest.filter(|_| vote.index() <= last) {
+    let (mut manifests, mut validations) = (BTreeMap::new(), Vec::new());
+    for (validation, manifest) in
+        signed.validations.into_iter().map(validation_from_wire).collect::<Result<Vec<_>, _>>()?
+    {
+        if let Some(manifest) = manifest.filter(|_| validation.index() <= last) {
             manifests.insert((manifest.master_key, manifest.sequence), Line::Manifest(manifest.verify()?));
-            votes.push(Line::Validation(vote.verify()?));
+            validations.push(Line::Validation(validation.verify()?));
         }
     }
-    for line in manifests.into_values().chain(votes) {
+    for line in manifests.into_values().chain(validations) {
         writeln!(out, "{}", line.to_json())?;
     }
     let mut evidence = trust.read_evidence(pb::ReadEvidenceRequest { case_id }).await?.into_inner();

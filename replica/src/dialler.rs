@@ -57,7 +57,7 @@ impl Dialler {
             let (ledger, uri) = (replica.ledger_mut(), endpoint.uri());
             let master = ledger.keys.keyring().of_actor(actor).map(|known| known.master_key);
             ensure!(master == Some(other.manifest.master_key), "{uri} cannot prove the pinned key of {actor}");
-            ledger.admit(&other.manifest)?;
+            ledger.admit_manifest(&other.manifest)?;
             ensure!(
                 ledger.keys.correction_of(&other.manifest).is_none(),
                 "{uri} proves a key that has been superseded or revoked"
@@ -68,7 +68,7 @@ impl Dialler {
         let (newest, own) = self.node.when_durable(self.node.write(admit).await?).await??;
         // The other node may not know of this key or its revocation yet, or may know that it is no longer good.
         if let Some(newer) = other.announce(&newest).await {
-            self.node.commit(|replica, _| replica.ledger_mut().admit(&newer)).await?;
+            self.node.commit(|replica, _| replica.ledger_mut().admit_manifest(&newer)).await?;
         }
         ensure!(
             self.node.peek(|replica, _| replica.ledger().keys.may_sign()),

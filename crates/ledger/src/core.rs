@@ -63,7 +63,7 @@ pub trait Core: Send + 'static {
     fn follow_up_keys(&mut self, now: Now) -> Result<()>;
 
     /// Acts on the manager's validations of positions that this node's chains do not hold. `link` has brought them.
-    fn follow_up_unheld(&mut self, link: LinkId, votes: Vec<Validation>, now: Now) -> Result<()>;
+    fn follow_up_unheld(&mut self, link: LinkId, validations: Vec<Validation>, now: Now) -> Result<()>;
 
     /// Records the rotation in the actor's cases, so that replicas can restore it if the manager loses data.
     fn record_rotation(&mut self, _manifest: &Manifest, _now: Now) -> Result<()> {
@@ -73,7 +73,7 @@ pub trait Core: Send + 'static {
     /// Takes a manifest that someone has brought by hand.
     fn accept_published(&mut self, manifest: &Manifest, now: Now) -> Result<()> {
         // A refusal would tell anyone which keys a replica knows.
-        _ = self.ledger_mut().admit(manifest);
+        _ = self.ledger_mut().admit_manifest(manifest);
         self.follow_up_keys(now)?;
         // The keyring may have had it from gossip, or while the cases had to wait.
         let is_current = self.ledger().keys.keyring().of_actor(&manifest.actor) == Some(manifest);

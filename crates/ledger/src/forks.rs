@@ -26,7 +26,7 @@ const PAGE_BYTES: usize = 256 << 10;
 #[derive(Default)]
 struct Rival {
     /// The nearest validation by the manager that this chain does not hold, or not yet.
-    vote: Option<Validation>,
+    validation: Option<Validation>,
     /// A run that leaves this chain at or before its signed position, from the index after that.
     entries: Vec<Entry>,
 }
@@ -84,16 +84,16 @@ impl Forks {
     }
 
     /// Keeps a validation by the manager that this chain does not hold, if it is the nearest.
-    pub(crate) fn note_rival_vote(&mut self, store: &mut CaseStore, vote: Validation) -> Result<()> {
-        let case = vote.case_id;
+    pub(crate) fn note_rival_validation(&mut self, store: &mut CaseStore, validation: Validation) -> Result<()> {
+        let case = validation.case_id;
         if store.case(case)?.is_none() || self.is_forked(case) {
             return Ok(());
         }
         let fork = store.get::<Fork>(Key::Fork(case))?;
-        let is_known = fork.is_some_and(|fork| vote.index() <= fork.own.index.max(fork.other.index));
-        let nearest = &mut self.rivals.entry(case).or_default().vote;
-        if !is_known && nearest.as_ref().is_none_or(|nearest| vote.index() < nearest.index()) {
-            *nearest = Some(vote);
+        let is_known = fork.is_some_and(|fork| validation.index() <= fork.own.index.max(fork.other.index));
+        let nearest = &mut self.rivals.entry(case).or_default().validation;
+        if !is_known && nearest.as_ref().is_none_or(|nearest| validation.index() < nearest.index()) {
+            *nearest = Some(validation);
         }
         Ok(())
     }
@@ -139,7 +139,7 @@ impl Forks {
         keys: &Keys,
         case: CaseId,
     ) -> Result<Option<Validation>> {
-        let Some(other) = self.rivals.get(&case).and_then(|rival| rival.vote.clone()) else { return Ok(None) };
+        let Some(other) = self.rivals.get(&case).and_then(|rival| rival.validation.clone()) else { return Ok(None) };
         let fit = Validations::new(store, keys).fit(&other)?;
         if matches!(fit, Fit::News | Fit::Idle) {
             self.drop_rival(case);
@@ -152,7 +152,7 @@ impl Forks {
         let case = other.case_id;
         let is_readable = store.case(case)?.is_some_and(|case| case.highest_missing().is_none());
         let Some(own) = Validations::new(store, keys)
-            .managers_vote(case)?
+            .managers_validation(case)?
             .filter(|own| is_readable && own.master_key == other.master_key)
         else {
             return Ok(());
@@ -184,8 +184,8 @@ impl Forks {
         let (case, (low, high)) = (own.case_id, if own.index() <= other.index() { (own, other) } else { (other, own) });
         let number = store.get::<Fork>(Key::Fork(case))?.map_or(1, |before| before.number + 1);
         let mut lines = Vec::new();
-        for vote in [low, high] {
-            lines.extend(keys.manifest_at(store, vote.master_key, vote.sequence)?.map(Line::Manifest));
+        for validation in [low, high] {
+            lines.extend(keys.manifest_at(store, validation.master_key, validation.sequence)?.map(Line::Manifest));
         }
         lines.push(Line::Fork { low: low.clone().into(), high: high.clone().into() });
         let mut lines = lines.into_iter().chain(entries.into_iter().map(Line::ForkEntry)).map(|line| line.to_json());

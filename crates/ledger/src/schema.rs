@@ -30,7 +30,7 @@ pub enum Key<'a> {
     /// A master whose manifests the node takes from peers.
     Listed(PublicKey),
     /// A master's latest validation of a case.
-    Vote(CaseId, PublicKey),
+    Validation(CaseId, PublicKey),
     /// The position that a quorum has signed.
     Validated(CaseId),
     /// This node's validation of a chain that it has since left.
@@ -98,7 +98,7 @@ impl Kind {
             Self::Repaired => "repaired/",
             Self::Manifest => "manifest/",
             Self::Listed => "listed/",
-            Self::Vote => "vote/",
+            Self::Validation => "vote/",
             Self::Validated => "validated/",
             Self::Abandoned => "abandoned/",
             Self::Fork => "fork/",
@@ -153,7 +153,7 @@ impl fmt::Display for Key<'_> {
             Self::Damage(at) | Self::Salvaged(at) | Self::Repaired(at) => write!(f, "{:016x}", at.0),
             Self::Manifest(master, sequence) => write!(f, "{master}/{sequence:08x}"),
             Self::Listed(master) => write!(f, "{master}"),
-            Self::Vote(case, master) => write!(f, "{case}/{master}"),
+            Self::Validation(case, master) => write!(f, "{case}/{master}"),
             Self::Validated(case)
             | Self::Abandoned(case)
             | Self::Fork(case)

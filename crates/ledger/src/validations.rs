@@ -32,11 +32,11 @@ pub(crate) enum Fit {
 }
 
 /// A validation shows its position, and that its master is in the case.
-pub(crate) fn may_see(case: &Case, cut_off: Position, vote: &Validation) -> bool {
-    vote.index() <= cut_off.index && case.state.has_validated_with(&vote.master_key, cut_off.index)
+pub(crate) fn may_see(case: &Case, cut_off: Position, validation: &Validation) -> bool {
+    validation.index() <= cut_off.index && case.state.has_validated_with(&validation.master_key, cut_off.index)
 }
 
-/// The validations that a store holds. A *vote* is one master's latest.
+/// The validations that a store holds. A *validation* is one master's latest.
 pub struct Validations<'a> {
     store: &'a mut CaseStore,
     keys: &'a Keys,
@@ -47,13 +47,13 @@ impl<'a> Validations<'a> {
         Self { store, keys }
     }
 
-    pub fn vote(&self, case: CaseId, master: &PublicKey) -> Result<Option<Validation>> {
-        Ok(self.store.get(Key::Vote(case, *master))?.map(UncheckedValidation::assume_verified))
+    pub fn validation(&self, case: CaseId, master: &PublicKey) -> Result<Option<Validation>> {
+        Ok(self.store.get(Key::Validation(case, *master))?.map(UncheckedValidation::assume_verified))
     }
 
-    pub(crate) fn votes(&self, case: CaseId) -> Result<Vec<Validation>> {
-        let votes = self.store.scan_all::<UncheckedValidation>(&Prefix::of_case(Kind::Vote, case))?;
-        Ok(votes.into_iter().map(|(_, vote)| vote.assume_verified()).collect())
+    pub(crate) fn validations(&self, case: CaseId) -> Result<Vec<Validation>> {
+        let validations = self.store.scan_all::<UncheckedValidation>(&Prefix::of_case(Kind::Validation, case))?;
+        Ok(validations.into_iter().map(|(_, validation)| validation.assume_verified()).collect())
     }
 
     /// The master of the case's manager, as its ledger has it.
@@ -62,47 +62,54 @@ impl<'a> Validations<'a> {
     }
 
     /// The manager's latest validation on this node's chain.
-    pub fn managers_vote(&mut self, case: CaseId) -> Result<Option<Validation>> {
+    pub fn managers_validation(&mut self, case: CaseId) -> Result<Option<Validation>> {
         // The pinned master comes first, since the ledger's is the manager's to change.
-        match self.vote(case, &self.keys.manager().master_key)? {
-            None => self.manager_of(case)?.map_or(Ok(None), |master| self.vote(case, &master)),
+        match self.validation(case, &self.keys.manager().master_key)? {
+            None => self.manager_of(case)?.map_or(Ok(None), |master| self.validation(case, &master)),
             pinned => Ok(pinned),
         }
     }
 
-    pub(crate) fn fit(&mut self, vote: &UncheckedValidation) -> Result<Fit> {
-        let Some(case) = self.store.case(vote.case_id)?.filter(|case| case.incomplete.is_none()) else {
+    pub(crate) fn fit(&mut self, validation: &UncheckedValidation) -> Result<Fit> {
+        let Some(case) = self.store.case(validation.case_id)?.filter(|case| case.incomplete.is_none()) else {
             return Ok(Fit::Ahead);
         };
-        let is_validator = case.state.has_validated_with(&vote.master_key, i32::MAX);
-        if case.state.seed.genesis().hash != vote.genesis_hash {
+        let is_validator = case.state.has_validated_with(&validation.master_key, i32::MAX);
+        if case.state.seed.genesis().hash != validation.genesis_hash {
             return Ok(Fit::OtherChain);
         }
-        if vote.index() > case.tail.index {
+        if validation.index() > case.tail.index {
             return Ok(Fit::Ahead);
         }
-        match unless_damaged(self.store.holds(vote.case_id, vote.ledger_position))? {
+        match unless_damaged(self.store.holds(validation.case_id, validation.ledger_position))? {
             Some(true) => {}
             Some(false) => return Ok(Fit::OtherChain),
             None => return Ok(Fit::Ahead),
         }
-        let rank = |vote: &UncheckedValidation| (vote.index(), vote.sequence);
-        let is_news =
-            is_validator && self.vote(vote.case_id, &vote.master_key)?.is_none_or(|held| rank(&held) < rank(vote));
+        let rank = |validation: &UncheckedValidation| (validation.index(), validation.sequence);
+        let is_news = is_validator
+            && self
+                .validation(validation.case_id, &validation.master_key)?
+                .is_none_or(|held| rank(&held) < rank(validation));
         Ok(if is_news { Fit::News } else { Fit::Idle })
     }
 
     /// Moves the validated position on, if a quorum has. It never moves back.
     pub(crate) fn tally(&mut self, case: CaseId) -> Result<()> {
-        let is_live =
-            |vote: &Validation| !self.keys.keyring().of_master(&vote.master_key).is_some_and(Manifest::is_revocation);
-        let votes: HashMap<_, _> =
-            self.votes(case)?.into_iter().filter(is_live).map(|vote| (vote.master_key, vote.index())).collect();
+        let is_live = |validation: &Validation| {
+            !self.keys.keyring().of_master(&validation.master_key).is_some_and(Manifest::is_revocation)
+        };
+        let validations: HashMap<_, _> = self
+            .validations(case)?
+            .into_iter()
+            .filter(is_live)
+            .map(|validation| (validation.master_key, validation.index()))
+            .collect();
         let above = self.validated(case)?.map_or(-1, |validated| validated.index);
         let index = self
             .store
             .case(case)?
-            .and_then(|case| case.state.validated_index(above, |master| votes.get(master).copied()));
+            .and_then(|case| case.state.validated_index(above, |master| validations.get(master).copied()));
         if let Some(position) = index.map(|index| self.store.position_at(case, index)).transpose()?.flatten() {
             self.store.put(Key::Validated(case), &position);
         }
@@ -111,13 +118,14 @@ impl<'a> Validations<'a> {
 
     pub fn signed(&mut self, case: CaseId, cut_off: Position) -> Result<Signed> {
         let visible = |position: Position| position.min(cut_off);
-        let by_manager = self.managers_vote(case)?.map(|vote| visible(vote.ledger_position));
+        let by_manager = self.managers_validation(case)?.map(|validation| visible(validation.ledger_position));
         Ok(Signed { by_manager, by_quorum: self.validated(case)?.map(visible) })
     }
 
     /// The validators of the case's last entry that have not signed it. None if the manager is the only one.
     pub(crate) fn awaited(&mut self, id: CaseId) -> Result<Vec<ActorId>> {
-        let signed: HashMap<_, _> = self.votes(id)?.into_iter().map(|vote| (vote.master_key, vote.index())).collect();
+        let signed: HashMap<_, _> =
+            self.validations(id)?.into_iter().map(|validation| (validation.master_key, validation.index())).collect();
         let Some(case) = self.store.case(id)? else { return Ok(Vec::new()) };
         let validators: HashSet<_> = case.state.validators_at(case.tail.index).map(|term| term.master).collect();
         let is_awaited = |master: &PublicKey| {
@@ -135,11 +143,11 @@ impl<'a> Validations<'a> {
         let (seed, cut_off) =
             self.store.visible(id, actor).map(|(case, cut_off)| (case.state.seed.clone(), cut_off))?;
         let mut visible = Vec::new();
-        for vote in self.votes(id)? {
-            if self.store.case(id)?.is_some_and(|case| may_see(case, cut_off, &vote)) {
-                visible.push(self.paired(vote)?);
+        for validation in self.validations(id)? {
+            if self.store.case(id)?.is_some_and(|case| may_see(case, cut_off, &validation)) {
+                visible.push(self.paired(validation)?);
             } else if self.keys.disclosure().signs_cut_offs
-                && vote.master_key == self.keys.identity().manifest().master_key
+                && validation.master_key == self.keys.identity().manifest().master_key
                 && self.keys.may_sign()
             {
                 visible.push(self.paired(self.keys.identity().validate(&seed, cut_off))?);
@@ -148,9 +156,9 @@ impl<'a> Validations<'a> {
         Ok(visible)
     }
 
-    pub(crate) fn paired(&self, vote: Validation) -> Result<(Validation, Option<Manifest>)> {
-        let manifest = self.keys.manifest_at(self.store, vote.master_key, vote.sequence)?;
-        Ok((vote, manifest))
+    pub(crate) fn paired(&self, validation: Validation) -> Result<(Validation, Option<Manifest>)> {
+        let manifest = self.keys.manifest_at(self.store, validation.master_key, validation.sequence)?;
+        Ok((validation, manifest))
     }
 
     pub(crate) fn validated(&self, case: CaseId) -> Result<Option<Position>> {
@@ -158,12 +166,12 @@ impl<'a> Validations<'a> {
     }
 
     /// Forgets the validations of entries after `keep`, which are about to be set aside.
-    pub(crate) fn drop_votes_after(&mut self, case: CaseId, keep: Position) -> Result<()> {
-        for vote in self.votes(case)?.into_iter().filter(|vote| vote.index() > keep.index) {
-            if vote.master_key == self.keys.identity().manifest().master_key {
-                self.store.put(Key::Abandoned(case), &vote);
+    pub(crate) fn drop_validations_after(&mut self, case: CaseId, keep: Position) -> Result<()> {
+        for validation in self.validations(case)?.into_iter().filter(|validation| validation.index() > keep.index) {
+            if validation.master_key == self.keys.identity().manifest().master_key {
+                self.store.put(Key::Abandoned(case), &validation);
             }
-            self.store.forget(Key::Vote(case, vote.master_key));
+            self.store.forget(Key::Validation(case, validation.master_key));
         }
         if self.validated(case)?.is_some_and(|validated| validated.index > keep.index) {
             self.store.forget(Key::Validated(case));

@@ -20,7 +20,8 @@ use crate::{
     validations::{Signed, Validations},
 };
 
-/// One case, as one actor may see it. Nothing that it gives lies past the actor's cut-off.
+/// One case, as one actor may see it. Nothing that it gives lies past the actor's cut-off, except
+/// [`CaseView::present_embargo`].
 ///
 /// ```
 /// # use caseledger_ledger::{Ledger, ReadPlan};
@@ -102,7 +103,7 @@ impl<'a> CaseView<'a> {
         Ok(look(&*self.store.state_at(self.case, cut_off)?))
     }
 
-    /// The one thing that an inactive participant is told from past its cut-off: when the embargo that binds it ends.
+    /// When the embargo that binds the actor ends. An inactive participant is told this from past its cut-off.
     pub fn present_embargo(&mut self) -> Result<Option<PresentEmbargo>> {
         let actor = self.actor;
         Ok(self.whole()?.state.present_embargo(actor))
@@ -169,8 +170,11 @@ impl<'a> CaseView<'a> {
     }
 
     /// The next page of the evidence of forks, as lines of an export, and the token to go on from. Only a replica keeps
-    /// any, and it serves its own actor alone.
+    /// any, and only its own actor is shown it.
     pub fn evidence(&self, after: &str) -> Result<Option<(String, Vec<String>)>> {
+        if self.actor != self.keys.actor() {
+            return Ok(None);
+        }
         Ok(self.store.scan(&Prefix::of_case(Kind::Evidence, self.case), after, 1)?.pop())
     }
 }

@@ -20,7 +20,7 @@ fn the_names_are_those_of_the_log_format() {
         (Key::Damage(LogOffset(255)), "damage/00000000000000ff".into()),
         (Key::Manifest(master, 17), format!("manifest/{master}/00000011")),
         (Key::Listed(master), format!("listed/{master}")),
-        (Key::Vote(case, master), format!("vote/{case}/{master}")),
+        (Key::Validation(case, master), format!("vote/{case}/{master}")),
         (Key::Validated(case), format!("validated/{case}")),
         (Key::Abandoned(case), format!("abandoned/{case}")),
         (Key::Fork(case), format!("fork/{case}")),

@@ -103,7 +103,7 @@ impl Manager {
         // Its ledger may know of enrolments, rotations and revocations that the keyring has lost.
         for manifest in manifests {
             if let Err(refusal) = self.directory.enrol_as_it_is(&mut self.ledger, &manifest, None) {
-                tracing::warn!(case = %entry.case, "a participant's manifest is left out of the wallet: {refusal}");
+                tracing::warn!(case = %entry.case, "a participant's manifest is left out of the keyring: {refusal}");
             }
         }
         self.follow_up_keys(now)?;

@@ -14,35 +14,35 @@ use crate as pb;
 
 const BATCH_MANIFESTS_MAX: usize = 100;
 
-pub fn validation_to_wire(vote: &UncheckedValidation, manifest: Option<&UncheckedManifest>) -> pb::Validation {
+pub fn validation_to_wire(validation: &UncheckedValidation, manifest: Option<&UncheckedManifest>) -> pb::Validation {
     pb::Validation {
-        case_id: vote.case_id.to_string(),
-        genesis_hash: vote.genesis_hash.to_string(),
-        ledger_position: Some(vote.ledger_position.into()),
-        master_key: vote.master_key.to_string(),
-        sequence: vote.sequence,
-        signing_key: vote.signing_key.to_string(),
-        signature: vote.signature.to_string(),
+        case_id: validation.case_id.to_string(),
+        genesis_hash: validation.genesis_hash.to_string(),
+        ledger_position: Some(validation.ledger_position.into()),
+        master_key: validation.master_key.to_string(),
+        sequence: validation.sequence,
+        signing_key: validation.signing_key.to_string(),
+        signature: validation.signature.to_string(),
         manifest_json: manifest.map(|manifest| manifest.to_canonical().into_string()).unwrap_or_default(),
     }
 }
 
-pub fn validation_from_wire(vote: pb::Validation) -> Result<(UncheckedValidation, Option<UncheckedManifest>)> {
-    let manifest = Some(&vote.manifest_json)
+pub fn validation_from_wire(validation: pb::Validation) -> Result<(UncheckedValidation, Option<UncheckedManifest>)> {
+    let manifest = Some(&validation.manifest_json)
         .filter(|text| !text.is_empty())
         .map(|text| UncheckedManifest::parse(text))
         .transpose()?;
-    let vote = UncheckedValidation {
+    let validation = UncheckedValidation {
         kind: ValidationType::Validation,
-        case_id: vote.case_id.parse()?,
-        genesis_hash: vote.genesis_hash.parse()?,
-        ledger_position: required(vote.ledger_position, "ledger_position")?.try_into()?,
-        master_key: vote.master_key.parse()?,
-        sequence: vote.sequence,
-        signing_key: vote.signing_key.parse()?,
-        signature: vote.signature.parse()?,
+        case_id: validation.case_id.parse()?,
+        genesis_hash: validation.genesis_hash.parse()?,
+        ledger_position: required(validation.ledger_position, "ledger_position")?.try_into()?,
+        master_key: validation.master_key.parse()?,
+        sequence: validation.sequence,
+        signing_key: validation.signing_key.parse()?,
+        signature: validation.signature.parse()?,
     };
-    Ok((vote, manifest))
+    Ok((validation, manifest))
 }
 
 impl From<Gossip> for pb::GossipMessage {
@@ -63,7 +63,7 @@ impl TryFrom<pb::GossipMessage> for Gossip {
 
     fn try_from(message: pb::GossipMessage) -> Result<Self> {
         Ok(match required(message.kind, "kind")? {
-            Kind::Validation(vote) => Self::Validation(Box::new(validation_from_wire(vote)?)),
+            Kind::Validation(validation) => Self::Validation(Box::new(validation_from_wire(validation)?)),
             Kind::Manifests(pb::Manifests { manifest_json: all }) => {
                 require!(
                     all.len() <= BATCH_MANIFESTS_MAX,

@@ -47,7 +47,7 @@ fn list_all<'a>(ledger: &mut Ledger, case: CaseId, manifests: impl IntoIterator<
         if !ledger.keys.contradicts_pin(manifest)
             && let Err(refusal) = ledger.list(manifest)
         {
-            tracing::warn!(%case, "a participant's manifest is left out of the wallet: {refusal}");
+            tracing::warn!(%case, "a participant's manifest is left out of the keyring: {refusal}");
         }
     }
 }

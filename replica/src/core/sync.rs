@@ -1,4 +1,6 @@
 //! When a replica states its position: Reads on connecting, after progress and in quiet periods; Rejects for gaps.
+//!
+//! Both names are Vultron's. A *Read* says "my tail is here", and a *Reject* "I have a gap: replay from my tail".
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -73,7 +73,7 @@ impl CaseState {
         self.participants.len() - 1
     }
 
-    /// One master in two seats would be two votes.
+    /// One master in two seats would be two validations.
     fn check_master_is_free(&self, manifest: &Manifest) -> Result<()> {
         let mut held = self.participants.iter().filter_map(|participant| participant.manifest.as_ref());
         let is_taken = held.any(|held| held.master_key == manifest.master_key && held.actor != manifest.actor);

@@ -48,21 +48,22 @@ impl CaseState {
         self.terms.iter().any(|term| term.master == *master && term.first <= index)
     }
 
-    /// The highest index past `above` that a quorum has signed. `vote` gives the index of a master's validation on this
-    /// chain, which counts for every earlier one. The manager alone is never a quorum.
-    pub fn validated_index(&self, above: i32, vote: impl Fn(&PublicKey) -> Option<i32>) -> Option<i32> {
+    /// The highest index past `above` that a quorum has signed. `validation` gives the index of a master's validation
+    /// on this chain, which counts for every earlier one. The manager alone is never a quorum.
+    pub fn validated_index(&self, above: i32, validation: impl Fn(&PublicKey) -> Option<i32>) -> Option<i32> {
         let terms = self.terms.iter().filter(|term| term.last > above);
-        let votes: Vec<_> =
-            terms.map(|term| (term, vote(&term.master).filter(|_| !term.is_revoked).unwrap_or(-1))).collect();
-        // The count can change only where a vote or a term ends, or just before a term begins.
+        let validations: Vec<_> =
+            terms.map(|term| (term, validation(&term.master).filter(|_| !term.is_revoked).unwrap_or(-1))).collect();
+        // The count can change only where a validation or a term ends, or just before a term begins.
         let mut candidates: Vec<_> =
-            votes.iter().flat_map(|(term, vote)| [term.last.min(*vote), term.first - 1]).collect();
+            validations.iter().flat_map(|(term, validation)| [term.last.min(*validation), term.first - 1]).collect();
         candidates.sort_unstable();
         candidates.dedup();
         candidates.into_iter().rev().take_while(|index| *index > above).find(|index| {
-            let validators = votes.iter().filter(|(term, _)| term.covers(*index));
-            let (count, signed) =
-                validators.fold((0, 0), |(count, signed), (_, vote)| (count + 1, signed + usize::from(vote >= index)));
+            let validators = validations.iter().filter(|(term, _)| term.covers(*index));
+            let (count, signed) = validators.fold((0, 0), |(count, signed), (_, validation)| {
+                (count + 1, signed + usize::from(validation >= index))
+            });
             count > 1 && signed >= quorum(count)
         })
     }

@@ -265,6 +265,6 @@ pub struct Term {
     /// `i32::MAX` while it lasts.
     pub last: i32,
     pub master: PublicKey,
-    /// It cannot vote, and still counts among the validators, so that revocations cannot lower the bar.
+    /// It cannot validation, and still counts among the validators, so that revocations cannot lower the bar.
     pub is_revoked: bool,
 }

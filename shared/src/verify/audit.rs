@@ -84,11 +84,14 @@ impl<Scratch: Read + Write + Seek> Audit<Scratch> {
         match line {
             Line::Seed(_) | Line::Entry(_) => bail!("an export holds one case, and this is a second seed"),
             Line::Manifest(manifest) => _ = self.manifests.insert((manifest.master_key, manifest.sequence), manifest),
-            Line::Validation(vote) => self.take_validation(&vote)?,
+            Line::Validation(validation) => self.take_validation(&validation)?,
             Line::Fork { low, high } => {
                 self.end_evidence()?;
-                for vote in [&low, &high] {
-                    ensure!(Some(&self.manifest_of(vote)?.actor) == self.manager(), "only the manager can fork a case");
+                for validation in [&low, &high] {
+                    ensure!(
+                        Some(&self.manifest_of(validation)?.actor) == self.manager(),
+                        "only the manager can fork a case"
+                    );
                 }
                 let is_proved_by_chain = low.index() <= high.index()
                     && self.holds(high.ledger_position)?
@@ -153,9 +156,12 @@ impl<Scratch: Read + Write + Seek> Audit<Scratch> {
     }
 
     /// The manifest under which a master of this case made the validation.
-    fn manifest_of(&self, vote: &Validation) -> Result<Manifest> {
-        ensure!(vote.case_id == self.state.seed.case, "the validation is of another case");
-        let manifest = self.manifests.get(&(vote.master_key, vote.sequence)).filter(|manifest| vote.is_under(manifest));
+    fn manifest_of(&self, validation: &Validation) -> Result<Manifest> {
+        ensure!(validation.case_id == self.state.seed.case, "the validation is of another case");
+        let manifest = self
+            .manifests
+            .get(&(validation.master_key, validation.sequence))
+            .filter(|manifest| validation.is_under(manifest));
         let manifest = manifest.context("no Manifest line before this names the validation's keys")?;
         ensure!(
             self.signers.contains_key(&(manifest.actor.clone(), manifest.master_key)),
@@ -165,24 +171,25 @@ impl<Scratch: Read + Write + Seek> Audit<Scratch> {
         Ok(manifest.clone())
     }
 
-    fn take_validation(&mut self, vote: &Validation) -> Result<()> {
-        let (actor, index) = (self.manifest_of(vote)?.actor.clone(), vote.index());
-        ensure!(vote.genesis_hash == self.state.seed.genesis().hash, "{actor} has signed another seed");
+    fn take_validation(&mut self, validation: &Validation) -> Result<()> {
+        let (actor, index) = (self.manifest_of(validation)?.actor.clone(), validation.index());
+        ensure!(validation.genesis_hash == self.state.seed.genesis().hash, "{actor} has signed another seed");
         ensure!(
             index <= self.tail.index,
             "{actor} has signed entry {index}, but the entries end at {}: some are missing",
             self.tail.index
         );
-        ensure!(self.holds(vote.ledger_position)?, "{actor} has signed another entry {index}");
+        ensure!(self.holds(validation.ledger_position)?, "{actor} has signed another entry {index}");
         ensure!(
-            self.floors.get(&vote.master_key).is_none_or(|floor| *floor <= vote.sequence),
+            self.floors.get(&validation.master_key).is_none_or(|floor| *floor <= validation.sequence),
             "{actor} has signed with a key that its pinned manifest supersedes or revokes; for an older export, pin ACTOR=HEX"
         );
         // A key counts only up to the entry that supersedes or revokes it.
-        let mut recorded = self.recorded.range((vote.master_key, 0)..=(vote.master_key, i32::MAX));
-        let superseded =
-            recorded.find(|(_, manifest)| manifest.sequence > vote.sequence).map_or(i32::MAX, |((_, at), _)| at - 1);
-        let through = &mut self.signers.entry((actor, vote.master_key)).or_default().validated_through;
+        let mut recorded = self.recorded.range((validation.master_key, 0)..=(validation.master_key, i32::MAX));
+        let superseded = recorded
+            .find(|(_, manifest)| manifest.sequence > validation.sequence)
+            .map_or(i32::MAX, |((_, at), _)| at - 1);
+        let through = &mut self.signers.entry((actor, validation.master_key)).or_default().validated_through;
         *through = Some(index.min(superseded)).max(*through);
         Ok(())
     }
@@ -198,12 +205,12 @@ impl<Scratch: Read + Write + Seek> Audit<Scratch> {
     }
 
     pub fn validated(&self) -> Option<i32> {
-        let votes: BTreeMap<_, _> = self
+        let validations: BTreeMap<_, _> = self
             .signers
             .iter()
             .filter_map(|((_, master), signer)| Some((*master, signer.validated_through?)))
             .collect();
-        self.state.validated_index(-1, |master| votes.get(master).copied())
+        self.state.validated_index(-1, |master| validations.get(master).copied())
     }
 
     /// Every master that the ledger ever binds to a pinned actor must be pinned.

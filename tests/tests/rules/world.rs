@@ -134,10 +134,10 @@ impl World {
     /// Has a replica of `org` sign the position, and the manager hear that and sign its own tail.
     pub fn validate(&self, org: &Org, case: &str, position: Position) {
         let seed = self.admin().case(case).seed.unwrap().try_into().unwrap();
-        let vote = Gossip::Validation(Box::new(((*org.identity.validate(&seed, position)).clone(), None)));
+        let validation = Gossip::Validation(Box::new(((*org.identity.validate(&seed, position)).clone(), None)));
         let hear = |manager: &mut Manager, now| {
             Reader::new(manager).open_gossip(0, org.identity.manifest());
-            let verified = Reader::new(manager).prefilter(0, vec![vote], now)?.verify();
+            let verified = Reader::new(manager).prefilter(0, vec![validation], now)?.verify();
             manager.accept_gossip(0, verified, now)
         };
         step(&self.machine, hear).unwrap();

@@ -117,7 +117,7 @@ impl World {
         let (identity, true_time) = (self.organisations[organisation].clone(), self.now);
         let (manager, now) = self.manager();
         // The command publishes its manifest before each act.
-        manager.ledger_mut().admit(identity.manifest()).unwrap();
+        manager.ledger_mut().admit_manifest(identity.manifest()).unwrap();
         manager.check_grant(&grant(&identity), Purpose::Ledger, now)?;
         let mut act =
             Submission::parse(&case.to_string(), Ok(text.into()), identity.actor(), true_time.wall, random_uuid);

@@ -98,7 +98,8 @@ impl World {
                 let is_allowed = may_see.is_some_and(|last| position.index <= last);
                 assert!(
                     is_allowed || !self.oracle.canonical.contains(&position.hash),
-                    "a node holds what its actor may not see"
+                    "site {place} holds entry {} of {case}, and its actor may see only up to {may_see:?}",
+                    position.index
                 );
             }
         }
@@ -109,7 +110,7 @@ impl World {
         } else if condition == Condition::Following {
             site.rejected.remove(&case);
         }
-        self.paths.reach_if(is_holding, Path::EntryHeld);
+        self.paths.reach_if(is_holding, Path::EntryBuffered);
         self.paths.reach_if(replica.counters().repairs > 0, Path::SplitRepaired);
         self.paths.reach_if(matches!(condition, Condition::ClocksDiffer(_)), Path::SignatureWithheld);
     }

@@ -34,7 +34,7 @@ impl World {
         if self.manager.core.is_some() {
             self.oracle.revoked.insert(owner);
             let (manager, now) = self.manager();
-            manager.ledger_mut().admit(&revocation).unwrap();
+            manager.ledger_mut().admit_manifest(&revocation).unwrap();
             manager.follow_up_keys(now).unwrap();
         }
     }
@@ -53,10 +53,10 @@ impl World {
         };
         let Ok(last) = replica.ledger_mut().store.unfiltered().entry(case, tail.index.max(0)) else { return };
         let entry = forged_note(&entry_to_wire(last, true), site.machine.identity.actor().as_str());
-        let vote = self.manager.identity.validate(&seed, Entry::try_from(entry.clone()).unwrap().position());
+        let validation = self.manager.identity.validate(&seed, Entry::try_from(entry.clone()).unwrap().position());
         self.oracle.cheated.insert((place, case));
         self.deliver_down(place, pb::ManagerMessage { kind: Some(Down::Announce(entry)) });
-        let paired = ((*vote).clone(), Some((**self.manager.identity.manifest()).clone()));
+        let paired = ((*validation).clone(), Some((**self.manager.identity.manifest()).clone()));
         self.gossip_down(place, Gossip::Validation(Box::new(paired)).into());
     }
 
@@ -75,8 +75,8 @@ impl World {
                 "an honest manager is accused"
             );
             self.paths.reach_if(ledger.forks.is_forked(case), Path::ReplicaProvedFork);
-            if let Some(vote) = ledger.validations().managers_vote(case).unwrap() {
-                self.oracle.signed.insert((place, case), vote.ledger_position);
+            if let Some(validation) = ledger.validations().managers_validation(case).unwrap() {
+                self.oracle.signed.insert((place, case), validation.ledger_position);
             }
         }
     }
@@ -90,7 +90,11 @@ impl World {
                 let Ok(cut_off) = manager.view(case, site.machine.identity.actor()).map(|view| view.cut_off()) else {
                     continue;
                 };
-                let Some(signed) = replica.validations().managers_vote(case).unwrap().map(|vote| vote.ledger_position)
+                let Some(signed) = replica
+                    .validations()
+                    .managers_validation(case)
+                    .unwrap()
+                    .map(|validation| validation.ledger_position)
                 else {
                     panic!("no signature has come")
                 };
@@ -163,7 +167,7 @@ fn a_cut_off_that_was_signed_just_as_the_manager_rotated_is_signed_again() {
     new_manifest.into_iter().chain(under_old_key).for_each(|message| world.gossip_down(GUEST, message));
 
     let signed = |world: &mut World| {
-        world.replica(GUEST).ledger_mut().validations().managers_vote(CASE).unwrap().unwrap().index()
+        world.replica(GUEST).ledger_mut().validations().managers_validation(CASE).unwrap().unwrap().index()
     };
     assert!(signed(&mut world) < removal);
     world.idle(2);

@@ -62,9 +62,9 @@ impl World {
         if !progress.unsigned.is_empty() && self.random.bool() {
             self.manager().0.accept_unsigned(None, &[]).unwrap();
             self.idle(3);
-            self.paths.reach(Path::UnsignedRestAccepted);
+            self.paths.reach(Path::UnsignedSuffixAccepted);
         } else {
-            self.paths.reach_if(!progress.unsigned.is_empty(), Path::UnsignedRestDiscarded);
+            self.paths.reach_if(!progress.unsigned.is_empty(), Path::UnsignedSuffixDiscarded);
         }
         self.accept_losses();
         let (manager, now) = self.manager();
@@ -86,9 +86,16 @@ impl World {
                 if is_any_away && manager.store.needs_repair(case) {
                     continue;
                 }
-                let vote = site.machine.core.as_mut().unwrap().ledger_mut().validations().managers_vote(case).unwrap();
-                if let Some(vote) = vote.filter(|vote| vote.is_under(manager.keys.identity().manifest())) {
-                    assert_eq!(manager.store.holds(case, vote.ledger_position), Ok(true), "a signed entry is not back");
+                let validation =
+                    site.machine.core.as_mut().unwrap().ledger_mut().validations().managers_validation(case).unwrap();
+                if let Some(validation) =
+                    validation.filter(|validation| validation.is_under(manager.keys.identity().manifest()))
+                {
+                    assert_eq!(
+                        manager.store.holds(case, validation.ledger_position),
+                        Ok(true),
+                        "a signed entry is not back"
+                    );
                     self.paths.reach(Path::SignedEntriesBack);
                 }
             }

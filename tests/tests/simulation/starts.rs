@@ -11,6 +11,7 @@ use caseledger_shared::{
 use caseledger_tests::{note, on};
 
 use crate::{
+    disasters::flip_bit,
     script::{BYSTANDER, CASE, GUEST, OWNER},
     world::{World, identity, key},
 };
@@ -357,4 +358,35 @@ fn revoking_the_last_witness_does_not_open_a_shut_gate() {
     world.release_manager();
     world.idle(5);
     assert_eq!(world.witnesses(), [""; 0]);
+}
+
+#[test]
+fn damage_to_an_accepted_suffix_costs_none_of_the_entries_that_were_written_after_it() {
+    let mut world = World::with_guest();
+    let snapshot = world.managers_disk();
+    world.write(GUEST, note("never signed")).unwrap();
+    let damaged = world.tail();
+    world.write(GUEST, note("nor this")).unwrap();
+    world.run_until_quiet();
+    world.replica(OWNER).flush(Default::default()).unwrap();
+    world.roll_back_to(snapshot);
+    world.idle(7);
+    world.manager().0.accept_unsigned(None, &[]).unwrap();
+    world.idle(3);
+    world.release_manager();
+    world.accept_losses();
+    world.oracle.is_stale = false;
+    world.idle(3);
+
+    world.keep_only(&[]);
+    assert_eq!(world.add_note(), Ok(damaged.index + 2));
+    let tail = world.tail();
+    world.stop_manager();
+    assert!(flip_bit(&world.manager.disk, CASE, damaged, 100));
+    world.manager.index = Default::default();
+    world.boot_manager();
+    world.keep_only(&[OWNER, GUEST]);
+    world.idle(7);
+    assert!(!world.manager().0.ledger().store.needs_repair(CASE));
+    assert_eq!(world.tail(), tail);
 }

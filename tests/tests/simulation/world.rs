@@ -246,7 +246,10 @@ impl World {
         // The greeting: each end shows the other its manifest.
         replica.ledger_mut().adopt(identity.clone()).unwrap();
         let shown = manager.ledger().keys.identity().manifest().clone();
-        _ = (replica.ledger_mut().admit(&shown).unwrap(), manager.ledger_mut().admit(identity.manifest()).unwrap());
+        _ = (
+            replica.ledger_mut().admit_manifest(&shown).unwrap(),
+            manager.ledger_mut().admit_manifest(identity.manifest()).unwrap(),
+        );
         if let Err(refusal) = manager.check_grant(&grant(&identity), Purpose::Link, managers_time) {
             return Reader::new(replica).role().link_closed(Some(refusal.message));
         }

@@ -9,10 +9,10 @@ use tonic::Code;
 
 use crate::{cases::join, keys::signed};
 
-fn gossip(relay: &Relay, vote: pb::Validation) {
+fn gossip(relay: &Relay, validation: pb::Validation) {
     relay
         .gossip_down
-        .inject(pb::GossipBatch { messages: vec![pb::GossipMessage { kind: Some(Kind::Validation(vote)) }] });
+        .inject(pb::GossipBatch { messages: vec![pb::GossipMessage { kind: Some(Kind::Validation(validation)) }] });
 }
 
 /// A replica that has been told only of the chain's first `shared` entries, then of `length` others, all signed.
@@ -137,10 +137,10 @@ async fn peers_catch_a_manager_that_keeps_them_apart_and_the_operator_decides() 
         [pb::SetAside { first_index: Some(5), last: Some(Chain::position_of(&given[6]).into()) }]
     );
     let has_signed = async |org: &Org| {
-        let votes = client(&replica).validations(&case).await.validations;
-        votes
-            .iter()
-            .any(|vote| vote.master_key == org.master().to_string() && vote.ledger_position == Some(later.into()))
+        let validations = client(&replica).validations(&case).await.validations;
+        validations.iter().any(|validation| {
+            validation.master_key == org.master().to_string() && validation.ledger_position == Some(later.into())
+        })
     };
     eventually("the replica that kept its chain signs on", async || has_signed(&vendor).await).await;
     assert!(!has_signed(&guest).await, "a replica never signs a second chain");

@@ -64,15 +64,15 @@ impl Bench {
         heard.into_iter().filter(|kind| matches!(kind, Kind::Manifests(_))).collect()
     }
 
-    fn vote(&self, identity: &Identity) -> pb::Validation {
+    fn validation(&self, identity: &Identity) -> pb::Validation {
         validation(identity, &self.chain.seed, self.chain.tail())
     }
 
-    /// The sequence under which the subject's vote is counted, if it is.
+    /// The sequence under which the subject's validation is counted, if it is.
     async fn counted(&self) -> Option<u32> {
-        let (votes, master) =
+        let (validations, master) =
             (self.client.validations(&self.chain.case).await.validations, self.subject.1.public().to_string());
-        votes.into_iter().find(|vote| vote.master_key == master).map(|vote| vote.sequence)
+        validations.into_iter().find(|validation| validation.master_key == master).map(|validation| validation.sequence)
     }
 
     async fn retained(&self) -> Option<u32> {
@@ -99,52 +99,58 @@ async fn a_connection_opens_with_the_nodes_own_manifest_and_the_latest_validatio
     let bench = Bench::start().await;
     let own = bench.cluster.operator.identity();
     let heard = Gossiper::connect(&bench.client).await.until_corrected(bench.markers[0].0.manifest()).await;
-    assert_eq!(heard, [singleton(&own), Kind::Validation(bench.vote(&own))]);
+    assert_eq!(heard, [singleton(&own), Kind::Validation(bench.validation(&own))]);
 }
 
 #[tokio::test]
 async fn a_naked_validation_is_counted_relayed_paired_and_answered_once_with_its_manifest() {
     let mut bench = Bench::start().await;
-    let (mut other, vote) = (connect(&bench.client).await, bench.vote(&bench.subject.0));
-    assert_eq!(bench.draws([naked(vote.clone()), naked(vote.clone())]).await, [singleton(&bench.subject.0)]);
+    let (mut other, validation) = (connect(&bench.client).await, bench.validation(&bench.subject.0));
+    assert_eq!(
+        bench.draws([naked(validation.clone()), naked(validation.clone())]).await,
+        [singleton(&bench.subject.0)]
+    );
     assert_eq!(bench.counted().await, Some(2));
-    hears(&mut other, &Kind::Validation(vote.clone())).await;
-    assert_eq!(bench.draws([naked(vote), singleton(&bench.old)]).await, [], "both lanes share one ledger");
+    hears(&mut other, &Kind::Validation(validation.clone())).await;
+    assert_eq!(bench.draws([naked(validation), singleton(&bench.old)]).await, [], "both lanes share one ledger");
 }
 
 #[tokio::test]
 async fn a_naked_validation_that_is_forged_malformed_unknown_or_superseded_draws_nothing() {
     let mut bench = Bench::start().await;
-    let (vote, stranger) =
-        (bench.vote(&bench.subject.0), Org::new(bench.cluster.root.path(), "stranger", &[]).identity());
-    let votes = [
-        pb::Validation { ledger_position: Some(bench.chain.at(0).into()), ..vote.clone() },
-        pb::Validation { signature: "not hex".into(), ..vote },
-        bench.vote(&stranger),
-        bench.vote(&bench.old),
-        bench.vote(&at_sequence(&bench.subject, 2)),
-        bench.vote(&at_sequence(&bench.subject, 3)),
+    let (validation, stranger) =
+        (bench.validation(&bench.subject.0), Org::new(bench.cluster.root.path(), "stranger", &[]).identity());
+    let validations = [
+        pb::Validation { ledger_position: Some(bench.chain.at(0).into()), ..validation.clone() },
+        pb::Validation { signature: "not hex".into(), ..validation },
+        bench.validation(&stranger),
+        bench.validation(&bench.old),
+        bench.validation(&at_sequence(&bench.subject, 2)),
+        bench.validation(&at_sequence(&bench.subject, 3)),
     ];
-    assert_eq!((bench.draws(votes.map(naked)).await, bench.counted().await), (vec![], None));
+    assert_eq!((bench.draws(validations.map(naked)).await, bench.counted().await), (vec![], None));
 }
 
 #[tokio::test]
 async fn a_paired_validation_brings_its_manifest_and_never_draws_an_answer() {
     let mut bench = Bench::start().await;
-    assert_eq!((bench.draws([Kind::Validation(bench.vote(&bench.old))]).await, bench.counted().await), (vec![], None));
     assert_eq!(
-        (bench.draws([Kind::Validation(bench.vote(&bench.subject.0))]).await, bench.counted().await),
+        (bench.draws([Kind::Validation(bench.validation(&bench.old))]).await, bench.counted().await),
+        (vec![], None)
+    );
+    assert_eq!(
+        (bench.draws([Kind::Validation(bench.validation(&bench.subject.0))]).await, bench.counted().await),
         (vec![], Some(2))
     );
     let (mut other, rotated) = (connect(&bench.client).await, at_sequence(&bench.subject, 3));
-    let vote = Kind::Validation(bench.vote(&rotated));
+    let validation = Kind::Validation(bench.validation(&rotated));
     assert_eq!(
-        (bench.draws([vote.clone()]).await, bench.counted().await, bench.retained().await),
+        (bench.draws([validation.clone()]).await, bench.counted().await, bench.retained().await),
         (vec![], Some(3), Some(3))
     );
 
     // Having been sent the manifest in a pair does not use up the repair.
-    hears(&mut other, &vote).await;
+    hears(&mut other, &validation).await;
     other.send([singleton(&bench.old)]);
     hears(&mut other, &singleton(&rotated)).await;
 }

@@ -33,7 +33,7 @@ pub fn complete_note(case: &str, org: &Org, id: &str, stamp: impl Into<pb::Ledge
 }
 
 #[tokio::test]
-async fn the_manager_alone_signs_and_never_validates_and_many_replicas_are_one_vote() {
+async fn the_manager_alone_signs_and_never_validates_and_many_replicas_are_one_validation() {
     let cluster = Cluster::start().await;
     let (owner, silent, absent) = (
         cluster.enrol("owner").await,
@@ -54,7 +54,7 @@ async fn the_manager_alone_signs_and_never_validates_and_many_replicas_are_one_v
     let case = client.create("one is absent").await;
     join(&client, &case, &silent, &cluster.manager.client(&silent)).await;
     join(&client, &case, &absent, &cluster.manager.client(&absent)).await;
-    // The owner's vote for the tail counts up to the entry before the absent validator joined.
+    // The owner's validation for the tail counts up to the entry before the absent validator joined.
     let chain = Chain::of(&client, &case).await;
     client.validated(&case, chain.at(6)).await;
     let shown = client.validations(&case).await;
@@ -177,7 +177,7 @@ async fn a_quiet_case_is_signed_again_after_a_rotation() {
                 .into_inner()
                 .validations
                 .iter()
-                .map(|vote| vote.sequence)
+                .map(|validation| validation.sequence)
                 .collect::<Vec<_>>(),
         )
     };

@@ -54,11 +54,11 @@ impl Five {
         let learned = keyring.clone();
         old.gossip_down.filter(move |batch| {
             batch.messages.retain_mut(|message| {
-                let Some(Kind::Validation(vote)) = &mut message.kind else {
+                let Some(Kind::Validation(validation)) = &mut message.kind else {
                     return matches!(message.kind, Some(Kind::WantCaseId(_)));
                 };
                 let (manifest, mut keyring) =
-                    (UncheckedManifest::parse(&std::mem::take(&mut vote.manifest_json)).unwrap(), learned.lock());
+                    (UncheckedManifest::parse(&std::mem::take(&mut validation.manifest_json)).unwrap(), learned.lock());
                 keyring.retain(|known| known.master_key != manifest.master_key);
                 keyring.push(manifest);
                 true
@@ -113,19 +113,19 @@ impl Five {
 
     /// Waits until the organisation's naked validation of `position` under `sequence` has crossed the old relay.
     async fn crosses_naked(&self, org: &Org, sequence: u32, position: Position) {
-        let is_it = |kind: &Kind| matches!(kind, Kind::Validation(vote) if (&vote.master_key, vote.sequence, &vote.ledger_position, vote.manifest_json.as_str()) == (&org.master().to_string(), sequence, &Some(position.into()), ""));
+        let is_it = |kind: &Kind| matches!(kind, Kind::Validation(validation) if (&validation.master_key, validation.sequence, &validation.ledger_position, validation.manifest_json.as_str()) == (&org.master().to_string(), sequence, &Some(position.into()), ""));
         eventually("the naked validation crosses the old relay", async || {
             crossed(&self.old.gossip_down).iter().any(is_it)
         })
         .await;
     }
 
-    async fn vote_of(&self, org: &Org) -> Option<(u32, Position)> {
-        let votes = self.node().validations(&self.case).await.validations;
-        votes
+    async fn validation_of(&self, org: &Org) -> Option<(u32, Position)> {
+        let validations = self.node().validations(&self.case).await.validations;
+        validations
             .into_iter()
-            .find(|vote| vote.master_key == org.master().to_string())
-            .map(|vote| (vote.sequence, position(&vote.ledger_position)))
+            .find(|validation| validation.master_key == org.master().to_string())
+            .map(|validation| (validation.sequence, position(&validation.ledger_position)))
     }
 }
 
@@ -148,12 +148,12 @@ async fn a_rotation_reaches_a_node_through_an_old_relay_and_re_arms_repair() {
         Some(1),
         "only the old relay could bring the new manifest"
     );
-    assert!(five.vote_of(&rotator).await < Some((1, unheard)));
+    assert!(five.validation_of(&rotator).await < Some((1, unheard)));
 
     five.dump();
     eventually("the new key is admitted", async || five.node().retained(&rotator.master()).await == Some(2)).await;
     let heard = five.write().await;
-    eventually("the new key counts", async || five.vote_of(&rotator).await == Some((2, heard))).await;
+    eventually("the new key counts", async || five.validation_of(&rotator).await == Some((2, heard))).await;
     eventually("repair has re-armed", async || singletons_of(&five.old.gossip_up, rotator.identity().manifest()) == 1)
         .await;
 
@@ -165,7 +165,7 @@ async fn a_rotation_reaches_a_node_through_an_old_relay_and_re_arms_repair() {
     let mut gossiper = Gossiper::connect(&five.node()).await;
     gossiper.send([Kind::Validation(validation(&first, &five.node().case(&five.case).await.seed.unwrap(), last))]);
     gossiper.until_corrected(five.orgs[2].identity().manifest()).await;
-    assert_eq!(five.vote_of(&rotator).await, Some((2, heard)));
+    assert_eq!(five.validation_of(&rotator).await, Some((2, heard)));
     assert_eq!(
         [first.manifest(), rotator.identity().manifest()].map(|manifest| singletons_of(&five.old.gossip_up, manifest)),
         [1, 1]
@@ -191,7 +191,8 @@ async fn a_revocation_from_configuration_leaves_four_of_five_at_exact_quorum() {
     for client in [five.node(), five.cluster.admin()] {
         client.validated(&five.case, exact).await;
         let shown = client.validations(&five.case).await;
-        let signers = shown.validations.iter().filter(|vote| vote.ledger_position == Some(exact.into())).count();
+        let signers =
+            shown.validations.iter().filter(|validation| validation.ledger_position == Some(exact.into())).count();
         assert_eq!((shown.validators, shown.quorum, signers), (5, 4, 4));
     }
 
@@ -204,7 +205,7 @@ async fn a_revocation_from_configuration_leaves_four_of_five_at_exact_quorum() {
                 .await
                 .validations
                 .iter()
-                .filter(|vote| vote.ledger_position == Some(beyond.into()))
+                .filter(|validation| validation.ledger_position == Some(beyond.into()))
                 .count()
         };
         eventually("the three that are left have signed", async || signers().await == 3).await;

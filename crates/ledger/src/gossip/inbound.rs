@@ -42,8 +42,10 @@ pub struct Verified {
 
 impl Prefiltered {
     pub fn verify(self) -> Verified {
-        let validations =
-            self.validations.into_iter().filter_map(|(vote, is_naked)| Some((vote.verify().ok()?, is_naked)));
+        let validations = self
+            .validations
+            .into_iter()
+            .filter_map(|(validation, is_naked)| Some((validation.verify().ok()?, is_naked)));
         Verified {
             manifests: self.manifests.into_iter().flat_map(UncheckedManifest::verify).collect(),
             validations: validations.collect(),
@@ -73,15 +75,15 @@ impl Connections {
                     kept.manifests.extend(manifests.into_iter().filter(|manifest| keys.could_admit(manifest)));
                 }
                 Gossip::Validation(paired) => {
-                    let (vote, manifest) = *paired;
-                    let (fit, is_naked) = (Validations::new(store, keys).fit(&vote)?, manifest.is_none());
+                    let (validation, manifest) = *paired;
+                    let (fit, is_naked) = (Validations::new(store, keys).fit(&validation)?, manifest.is_none());
                     if matches!(fit, Fit::Ahead | Fit::OtherChain) {
-                        self.note_missed(link, vote.case_id, vote.index())?;
+                        self.note_missed(link, validation.case_id, validation.index())?;
                     }
                     kept.manifests.extend(manifest.filter(|manifest| keys.could_admit(manifest)));
-                    let is_managers = vote.master_key == keys.manager().master_key;
+                    let is_managers = validation.master_key == keys.manager().master_key;
                     if is_naked || fit == Fit::News || fit != Fit::Idle && is_managers {
-                        kept.validations.push((vote, is_naked));
+                        kept.validations.push((validation, is_naked));
                     }
                 }
             }

@@ -55,7 +55,7 @@ struct Connection {
     manifests: Vec<Manifest>,
     tombstones_sent: HashSet<PublicKey>,
     /// Validations to send: one master's, or with no master all of the case's.
-    votes: BTreeSet<(CaseId, Option<PublicKey>)>,
+    validations: BTreeSet<(CaseId, Option<PublicKey>)>,
     /// How far the walk through the peer's cases has got, after a connect.
     walk: Option<String>,
     /// The cases whose validations came too early, each with the index at which to ask for them again.
@@ -80,7 +80,7 @@ impl Connection {
     }
 
     fn queue(&mut self, case: CaseId, master: Option<PublicKey>) {
-        self.votes.insert((case, master));
+        self.validations.insert((case, master));
         self.sender.wake();
     }
 }
@@ -122,7 +122,7 @@ impl Connections {
             repairs: RepairLedger::default(),
             manifests: Vec::new(),
             tombstones_sent: HashSet::default(),
-            votes: BTreeSet::new(),
+            validations: BTreeSet::new(),
             walk: Some(String::new()),
             missed: HashMap::default(),
             wants: BTreeSet::new(),
@@ -169,22 +169,23 @@ impl Connections {
         }
         let (mut messages, room) = (Vec::new(), if is_serving { POLL_MESSAGES } else { 0 });
         while messages.len() < room
-            && let Some((case, master)) = self.connection(id)?.votes.pop_first()
+            && let Some((case, master)) = self.connection(id)?.validations.pop_first()
         {
-            let vote = master.map(|master| Validations::new(store, keys).vote(case, &master)).transpose()?.flatten();
+            let validation =
+                master.map(|master| Validations::new(store, keys).validation(case, &master)).transpose()?.flatten();
             let Some(held) = store.case(case)? else { continue };
             let Some((_, cut_off)) = self.open[&id].view(held) else { continue };
-            let votes = match master {
+            let validations = match master {
                 None => Validations::new(store, keys).visible_to(case, &actor)?,
-                Some(_) => match vote.filter(|vote| may_see(held, cut_off, vote)) {
-                    Some(vote) => vec![Validations::new(store, keys).paired(vote)?],
+                Some(_) => match validation.filter(|validation| may_see(held, cut_off, validation)) {
+                    Some(validation) => vec![Validations::new(store, keys).paired(validation)?],
                     None => Vec::new(),
                 },
             };
-            let paired = |(vote, manifest): (Validation, Option<Manifest>)| {
-                Gossip::Validation(Box::new(((*vote).clone(), manifest.as_deref().cloned())))
+            let paired = |(validation, manifest): (Validation, Option<Manifest>)| {
+                Gossip::Validation(Box::new(((*validation).clone(), manifest.as_deref().cloned())))
             };
-            messages.extend(votes.into_iter().map(paired));
+            messages.extend(validations.into_iter().map(paired));
         }
         let connection = self.connection(id)?;
         messages
@@ -207,7 +208,7 @@ impl Connections {
     /// Queues the latest validations of the next shared cases, and the tombstones that concern them.
     fn walk(&mut self, store: &mut CaseStore, keys: &Keys, id: LinkId, actor: &ActorId) -> Result<()> {
         let connection = self.open.get_mut(&id).ok_or_else(closed)?;
-        let Some(after) = connection.walk.take_if(|_| connection.votes.is_empty()) else { return Ok(()) };
+        let Some(after) = connection.walk.take_if(|_| connection.validations.is_empty()) else { return Ok(()) };
         for (token, id) in store.cases_of(actor, &after, POLL_MESSAGES)? {
             connection.walk = Some(token);
             let Some(case) = store.case(id)? else { continue };
@@ -225,16 +226,16 @@ impl Connections {
     pub(crate) fn relay(
         &mut self,
         store: &mut CaseStore,
-        vote: &Validation,
+        validation: &Validation,
         signed_before: i32,
         source: Option<LinkId>,
     ) -> Result<()> {
-        let Some(case) = store.case(vote.case_id)? else { return Ok(()) };
+        let Some(case) = store.case(validation.case_id)? else { return Ok(()) };
         for (_, connection) in self.open.iter_mut().filter(|(id, _)| Some(**id) != source) {
             match connection.view(case) {
-                Some((seat, _)) if seat.access_changed > signed_before => connection.queue(vote.case_id, None),
-                Some((_, cut_off)) if may_see(case, cut_off, vote) => {
-                    connection.queue(vote.case_id, Some(vote.master_key))
+                Some((seat, _)) if seat.access_changed > signed_before => connection.queue(validation.case_id, None),
+                Some((_, cut_off)) if may_see(case, cut_off, validation) => {
+                    connection.queue(validation.case_id, Some(validation.master_key))
                 }
                 _ => {}
             }
@@ -293,7 +294,7 @@ impl Connections {
     }
 
     /// Sends everyone who may see them all of the case's validations again.
-    pub fn resend_votes(&mut self, case: CaseId) {
+    pub fn resend_validations(&mut self, case: CaseId) {
         self.open.values_mut().for_each(|connection| connection.queue(case, None));
     }
 

@@ -64,7 +64,7 @@ impl Ledger {
         let own = self.keys.identity().manifest().clone();
         let mut due = Vec::new();
         for case in self.scheduler.take_due(budget, now.uptime) {
-            // A crash may have come between a vote and its tally.
+            // A crash may have come between a validation and its tally.
             self.scheduler.note_untallied(case);
             self.review(case)?;
             let is_validator =
@@ -72,7 +72,10 @@ impl Ledger {
             if !self.keys.may_sign() || self.is_doubted(case) || !self.store.case(case)?.is_some_and(is_validator) {
                 continue;
             }
-            let signed = self.validations().vote(case, &own.master_key)?.map(|vote| (vote.index(), vote.sequence));
+            let signed = self
+                .validations()
+                .validation(case, &own.master_key)?
+                .map(|validation| (validation.index(), validation.sequence));
             if let Some(position) = choose(self, case)?
                 && signed < Some((position.index, own.sequence))
             {
@@ -85,12 +88,12 @@ impl Ledger {
     /// Signs a position that [`Ledger::due_to_sign`] gave, and passes the validation on.
     pub fn sign(&mut self, id: CaseId, position: Position) -> Result<()> {
         let case = self.store.case(id)?.ok_or_else(|| not_found(id))?;
-        let vote = self.keys.identity().validate(&case.state.seed, position);
-        self.count(&vote, None)
+        let validation = self.keys.identity().validate(&case.state.seed, position);
+        self.count(&validation, None)
     }
 
     /// Moves on the validated position of each case that has had a new validation.
-    pub fn tally_votes(&mut self) -> Result<()> {
+    pub fn tally_validations(&mut self) -> Result<()> {
         self.scheduler.take_untallied().into_iter().try_for_each(|case| self.validations().tally(case))
     }
 
@@ -99,80 +102,85 @@ impl Ledger {
     pub(crate) fn accept_gossip(&mut self, link: LinkId, verified: Verified, now: Now) -> Result<Vec<Validation>> {
         for manifest in &verified.manifests {
             // One whose key already serves another is dropped like any other that cannot be used.
-            _ = self.admit(manifest);
+            _ = self.admit_manifest(manifest);
         }
         let mut unheld = Vec::new();
-        for (vote, is_naked) in verified.validations {
-            let retained = self.keys.keyring().of_master(&vote.master_key);
-            let Some(retained) = retained.filter(|retained| vote.is_under(retained)) else { continue };
+        for (validation, is_naked) in verified.validations {
+            let retained = self.keys.keyring().of_master(&validation.master_key);
+            let Some(retained) = retained.filter(|retained| validation.is_under(retained)) else { continue };
             if is_naked {
                 self.gossip.send_repair(&mut self.store, &self.keys, link, retained.clone(), now.uptime)?;
             }
-            match self.validations().fit(&vote)? {
-                Fit::News => self.count_heard(&vote, Some(link))?,
-                Fit::Ahead | Fit::OtherChain if self.is_managers(&vote) => unheld.push(vote),
+            match self.validations().fit(&validation)? {
+                Fit::News => self.count_heard(&validation, Some(link))?,
+                Fit::Ahead | Fit::OtherChain if self.is_managers(&validation) => unheld.push(validation),
                 _ => {}
             }
         }
         Ok(unheld)
     }
 
-    fn is_managers(&self, vote: &Validation) -> bool {
-        vote.master_key == self.keys.manager().master_key
+    fn is_managers(&self, validation: &Validation) -> bool {
+        validation.master_key == self.keys.manager().master_key
     }
 
     /// Like [`Ledger::count`], for another node's validation. The manager's is the cue to co-sign.
-    fn count_heard(&mut self, vote: &Validation, source: Option<LinkId>) -> Result<()> {
-        if self.is_managers(vote) {
-            self.scheduler.look_at(vote.case_id);
+    fn count_heard(&mut self, validation: &Validation, source: Option<LinkId>) -> Result<()> {
+        if self.is_managers(validation) {
+            self.scheduler.look_at(validation.case_id);
         }
-        self.count(vote, source)
+        self.count(validation, source)
     }
 
     /// Keeps and relays a validation that is news. `source` is the connection that brought it.
-    fn count(&mut self, vote: &Validation, source: Option<LinkId>) -> Result<()> {
-        let key = Key::Vote(vote.case_id, vote.master_key);
-        let before = if self.is_managers(vote) { self.store.get(key)? } else { None };
-        self.store.put(key, vote);
-        self.relay(vote, before, source)
+    fn count(&mut self, validation: &Validation, source: Option<LinkId>) -> Result<()> {
+        let key = Key::Validation(validation.case_id, validation.master_key);
+        let before = if self.is_managers(validation) { self.store.get(key)? } else { None };
+        self.store.put(key, validation);
+        self.relay(validation, before, source)
     }
 
     /// Relays a validation that another node has written.
-    pub(super) fn absorb_vote(&mut self, change: &Change) -> Result<()> {
-        let Some(vote) = self.store.get_changed::<UncheckedValidation>(change)? else { return Ok(()) };
+    pub(super) fn absorb_validation(&mut self, change: &Change) -> Result<()> {
+        let Some(validation) = self.store.get_changed::<UncheckedValidation>(change)? else { return Ok(()) };
         let before = change.before.clone().and_then(|before| serde_json::from_value(before).ok());
-        self.relay(&vote.assume_verified(), before, None)
+        self.relay(&validation.assume_verified(), before, None)
     }
 
-    /// `before` is the validation that `vote` replaces.
-    fn relay(&mut self, vote: &Validation, before: Option<UncheckedValidation>, source: Option<LinkId>) -> Result<()> {
-        self.scheduler.note_untallied(vote.case_id);
+    /// `before` is the validation that `validation` replaces.
+    fn relay(
+        &mut self,
+        validation: &Validation,
+        before: Option<UncheckedValidation>,
+        source: Option<LinkId>,
+    ) -> Result<()> {
+        self.scheduler.note_untallied(validation.case_id);
         // How far peers have been sent the manager's signature. One under an earlier key may have been refused as
         // stale.
         let signed_before = match before {
-            _ if !self.is_managers(vote) => i32::MAX,
-            Some(before) if before.sequence == vote.sequence => before.index(),
+            _ if !self.is_managers(validation) => i32::MAX,
+            Some(before) if before.sequence == validation.sequence => before.index(),
             _ => -1,
         };
-        self.gossip.relay(&mut self.store, vote, signed_before, source)
+        self.gossip.relay(&mut self.store, validation, signed_before, source)
     }
 
     /// Takes note of a validation by the manager that does not fit this chain. It may prove a fork.
-    pub fn note_rival_vote(&mut self, vote: Validation) -> Result<()> {
-        let case = vote.case_id;
-        self.forks.note_rival_vote(&mut self.store, vote)?;
+    pub fn note_rival_validation(&mut self, validation: Validation) -> Result<()> {
+        let case = validation.case_id;
+        self.forks.note_rival_validation(&mut self.store, validation)?;
         self.examine_rival(case)
     }
 
     /// Takes note of an entry that does not fit this chain. It may be part of the proof of a fork.
     pub fn note_rival_entry(&mut self, entry: &Entry) -> Result<()> {
-        let Some(signed) = self.validations().managers_vote(entry.case)? else { return Ok(()) };
+        let Some(signed) = self.validations().managers_validation(entry.case)? else { return Ok(()) };
         if self.forks.note_rival_entry(entry, signed.ledger_position) { self.examine_rival(entry.case) } else { Ok(()) }
     }
 
     fn examine_rival(&mut self, case: CaseId) -> Result<()> {
         match self.forks.examine_rival(&mut self.store, &self.keys, case)? {
-            Some(vote) => self.count_heard(&vote, None),
+            Some(validation) => self.count_heard(&validation, None),
             None => Ok(()),
         }
     }
@@ -180,13 +188,13 @@ impl Ledger {
     /// Sets aside the entries after `keep`, unless the manager has signed any of them. Returns whether it did.
     pub fn rewind(&mut self, seed: Seed, keep: Position) -> Result<bool> {
         let case = seed.case;
-        let by_manager = self.validations().managers_vote(case)?.map(|vote| vote.ledger_position);
+        let by_manager = self.validations().managers_validation(case)?.map(|validation| validation.ledger_position);
         let signed = by_manager.max(self.validations().validated(case)?);
         if signed.is_some_and(|signed| signed.index > keep.index) && signed != Forks::waived(&self.store, case)? {
             return Ok(false);
         }
         self.store.rewind(seed, keep.index)?;
-        self.validations().drop_votes_after(case, keep)?;
+        self.validations().drop_validations_after(case, keep)?;
         self.forks.drop_rival_entries(case);
         self.gossip.miss_everywhere(case, keep.index + 1);
         Ok(true)

@@ -152,7 +152,7 @@ impl Ledger {
     }
 
     /// Takes a manifest from a peer, if its master is listed.
-    pub fn admit(&mut self, manifest: &Manifest) -> Result<()> {
+    pub fn admit_manifest(&mut self, manifest: &Manifest) -> Result<()> {
         self.keys.admit(&mut self.store, manifest)?;
         self.relay_revocations()
     }
@@ -177,7 +177,7 @@ impl Ledger {
             match change.kind {
                 Kind::Manifest => self.keys.absorb_manifest(&self.store, change)?,
                 Kind::Listed => self.keys.absorb_listed(change)?,
-                Kind::Vote => self.absorb_vote(change)?,
+                Kind::Validation => self.absorb_validation(change)?,
                 _ => {}
             }
         }

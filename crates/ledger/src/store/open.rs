@@ -148,7 +148,13 @@ impl CaseStore {
             .map(|case| case.tail)
             .filter(|tail| tail.index >= predecessor.index)
         else {
-            // Something before it was lost to damage, so it is kept without being applied.
+            // Something before it was lost to damage, so it is kept without being applied. It was appended to a whole
+            // case, so an unsigned suffix before it had been accepted, and must not be dropped as one that is awaited.
+            if self.case(stored.case)?.is_some()
+                && let Some(incomplete) = &mut self.existing(stored.case)?.incomplete
+            {
+                incomplete.is_unvouched = false;
+            }
             return Ok(self.index_repair(stored, location).map(drop)?);
         };
         ensure!(tail == predecessor, "does not follow {tail}");

@@ -138,7 +138,7 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
                         validations: view
                             .validations()?
                             .iter()
-                            .map(|(vote, manifest)| validation_to_wire(vote, manifest.as_deref()))
+                            .map(|(validation, manifest)| validation_to_wire(validation, manifest.as_deref()))
                             .collect(),
                         manager_signed_position: signed.by_manager.map(Into::into),
                         validated_position: signed.by_quorum.map(Into::into),

@@ -60,7 +60,7 @@ impl Replication {
     pub fn resume(&mut self, ledger: &mut Ledger, case: CaseId) {
         self.links.resume_case(case);
         self.links.case_moved(case);
-        ledger.gossip.resend_votes(case);
+        ledger.gossip.resend_validations(case);
     }
 
     /// The seed, if it is the next thing that the link needs.

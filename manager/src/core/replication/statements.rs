@@ -69,8 +69,10 @@ impl Replication {
         let case = statement.case;
         let verdict = self.judge_or_defer(ledger, gate, Via::Read, id, statement, now)?;
         let link = self.links.link(id)?;
-        let is_active = |case: &Case| case.state.participant(&link.grant.actor).is_some_and(Participant::is_active);
-        let is_paused = verdict.is_none() && (!gate.is_open(ledger) || ledger.store.case(case)?.is_some_and(is_active));
+        let has_cut_off =
+            |case: &Case| case.state.participant(&link.grant.actor).is_some_and(Participant::knows_of_case);
+        let is_paused =
+            verdict.is_none() && (!gate.is_open(ledger) || ledger.store.case(case)?.is_some_and(has_cut_off));
         link.send(if is_paused { ToReplica::Paused(case) } else { ToReplica::ReadAnswer { case, verdict } });
         if link.count_opening_read(now.uptime)
             && link.testimony.rests_on_positions()

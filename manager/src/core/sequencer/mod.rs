@@ -52,7 +52,7 @@ fn seal(semantic: Semantic, draft: Draft, tail: Position, received_at: Time) -> 
     Ok((fields.seal(), draft.act))
 }
 
-/// With those that have come back under a new master.
+/// The actors that have had a master revoked, even if they have come back under a new one.
 fn revoked_actors(keyring: &Keyring) -> BTreeSet<ActorId> {
     keyring.retained().filter(|manifest| manifest.is_revocation()).map(|manifest| manifest.actor.clone()).collect()
 }

@@ -1,6 +1,6 @@
 //! When the manager believes its wall clock.
 //!
-//! An entry's date and an embargo's end cannot be backfilled, so neither rests on one reading of one clock. The wall
+//! An entry's date and an embargo's end cannot be undone, so neither rests on one reading of one clock. The wall
 //! clock is believed while it agrees with the last believed time plus uptime. Otherwise it is *in doubt*, and the
 //! manager goes on from that time until its witnesses or its operator confirm the clock, or the clock comes back.
 
@@ -21,14 +21,14 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What a witness makes of the manager's wall clock. Of an actor's links, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Vote {
+pub enum Opinion {
     /// Its replica states no clock.
     Abstains,
     Disagrees,
     Agrees,
 }
 
-impl Vote {
+impl Opinion {
     pub fn of(stated: Option<Now>, now: Now) -> Self {
         match stated {
             None => Self::Abstains,
@@ -79,8 +79,8 @@ impl Clock {
         self.is_wanted = true;
     }
 
-    /// `votes` has one for each of the `witnesses` that is linked. It is called only if the clock is in doubt.
-    pub fn review(&mut self, ledger: &mut Ledger, votes: impl FnOnce() -> Vec<Vote>, witnesses: usize, now: Now) {
+    /// `opinions` has one for each of the `witnesses` that is linked. It is called only if the clock is in doubt.
+    pub fn review(&mut self, ledger: &mut Ledger, opinions: impl FnOnce() -> Vec<Opinion>, witnesses: usize, now: Now) {
         if let Some(told) = self.told.take()
             && ledger.belief().doubts(now)
         {
@@ -95,14 +95,14 @@ impl Clock {
             ledger.store.put(Key::TimeWanted, &true);
             Doubt { reading: now, is_from_start: is_unconfirmed, has_been_logged: false }
         });
-        let (votes, lasted) = (votes(), now.uptime.saturating_sub(doubt.reading.uptime));
-        let against = votes.iter().filter(|vote| **vote == Vote::Disagrees).count();
-        let is_for = |vote: &&Vote| match vote {
-            Vote::Agrees => doubt.is_from_start || lasted >= JUMP_LASTS,
-            Vote::Abstains => against == 0 && (doubt.is_from_start || lasted >= UNWITNESSED_JUMP_LASTS),
-            Vote::Disagrees => false,
+        let (opinions, lasted) = (opinions(), now.uptime.saturating_sub(doubt.reading.uptime));
+        let against = opinions.iter().filter(|opinion| **opinion == Opinion::Disagrees).count();
+        let is_for = |opinion: &&Opinion| match opinion {
+            Opinion::Agrees => doubt.is_from_start || lasted >= JUMP_LASTS,
+            Opinion::Abstains => against == 0 && (doubt.is_from_start || lasted >= UNWITNESSED_JUMP_LASTS),
+            Opinion::Disagrees => false,
         };
-        if !votes.is_empty() && 2 * votes.iter().filter(is_for).count() >= votes.len() {
+        if !opinions.is_empty() && 2 * opinions.iter().filter(is_for).count() >= opinions.len() {
             return self.confirm(ledger, now);
         }
         if let Belief::Unconfirmed(anchor) = ledger.belief() {

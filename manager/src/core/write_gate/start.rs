@@ -14,7 +14,7 @@ use caseledger_shared::{
 
 use super::{
     Replicas, WriteGate,
-    clock::{Clock, Vote},
+    clock::{Clock, Opinion},
     head_tokens::Verdict,
     witnesses::Witnesses,
 };
@@ -23,7 +23,8 @@ use super::{
 const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(5);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A database's home has its timeline as the second of four parts. Promoting a standby changes only that.
+/// A log's *home* names the folder or database that it was last written in. A database's has four parts, of which the
+/// second is PostgreSQL's timeline. Promoting a standby changes only that.
 fn without_timeline(home: &str) -> Vec<&str> {
     let mut parts: Vec<_> = home.split('-').collect();
     if parts.len() == 4 {
@@ -100,15 +101,15 @@ impl WriteGate {
         }
         // One witness alone must not settle the time while the others may yet link.
         if !self.witnesses.is_waiting() || self.recovery.is_some() {
-            let votes = || {
+            let opinions = || {
                 if self.witnesses.count() == 0 {
-                    return vec![Vote::Abstains];
+                    return vec![Opinion::Abstains];
                 }
                 let linked = replicas.testimonies().filter(|(actor, ..)| self.witnesses.contains(actor));
-                let votes = linked.map(|(actor, testimony, _)| (actor, Vote::of(testimony.clock, now)));
-                greatest_of_each(votes).into_values().collect()
+                let opinions = linked.map(|(actor, testimony, _)| (actor, Opinion::of(testimony.clock, now)));
+                greatest_of_each(opinions).into_values().collect()
             };
-            self.clock.review(ledger, votes, self.witnesses.count(), now);
+            self.clock.review(ledger, opinions, self.witnesses.count(), now);
         }
         if self.is_open(ledger) {
             self.head_tokens.begin_epoch_if_none(&mut ledger.store);
