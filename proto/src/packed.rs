@@ -1,5 +1,8 @@
-//! The busiest messages, kept encoded. A node adds or takes one item at a time, and so never holds a few thousand
-//! small allocations that have long left the processor's cache. On the wire nothing differs.
+//! Lists that are kept encoded, so that a node adds or takes one item at a time. On the wire nothing differs.
+//!
+//! This bounds memory: a `Struct` can take a hundred times its encoded size, and a message may hold thousands. So the
+//! limit on what a message unfolds into applies to each item alone. It is not for speed, and saves only 2% of the
+//! processor time of the benchmark's `batched` row.
 
 use caseledger_shared::refusal::Result;
 use prost::{

@@ -3,7 +3,7 @@
 //! It is written out here because going through a tree of values costs ten times the hash that follows. A property
 //! test holds it equal to `serde_json_canonicalizer`.
 
-use std::{borrow::Cow, cmp::Ordering, ops::Range};
+use std::{borrow::Cow, ops::Range};
 
 use smallvec::SmallVec;
 
@@ -118,19 +118,13 @@ struct Member {
     /// From the name's opening quote to the end of the value.
     span: Range<usize>,
     name_end: usize,
-    source: usize,
-    /// The name's first eight bytes, as a number that orders as they do. Zero if bytes do not tell its order.
-    rank: u64,
+    /// Where the name lies in the source, between its quotes.
+    source: Range<usize>,
 }
 
 impl Member {
     fn name<'a>(&self, out: &'a str) -> &'a str {
         &out[self.span.start + 1..self.name_end]
-    }
-
-    /// The order, if the ranks settle it.
-    fn outranks(&self, other: &Self) -> Option<Ordering> {
-        (self.rank != 0 && other.rank != 0 && self.rank != other.rank).then(|| self.rank.cmp(&other.rank))
     }
 }
 
@@ -221,7 +215,7 @@ impl Pass<'_> {
     #[inline(always)]
     fn value(&mut self, depth: usize) -> Step {
         match self.peek() {
-            Some(b'"') => self.string().map(drop),
+            Some(b'"') => self.string(),
             Some(b'{' | b'[') if depth == self.depth_max => Err(self.too_deep()),
             Some(b'{') => self.object(depth + 1),
             Some(b'[') => self.array(depth + 1),
@@ -268,19 +262,19 @@ impl Pass<'_> {
                 return Err(self.expected("a member name in double quotes"));
             }
             let (start, source) = (self.written(), self.at);
-            let is_plain = self.string()?;
+            self.string()?;
             let (name_end, name) = (self.written() - 1, source + 1..self.at - 1);
             if !self.take(b':') {
                 return Err(self.expected("':'"));
             }
             self.value(depth).map_err(|fault| fault.within(&self.text[name.clone()]))?;
-            let rank = if is_plain { rank(&self.text.as_bytes()[name.start..], name.len()) } else { 0 };
-            self.members.push(Member { span: start..self.written(), name_end, source, rank });
+            self.members.push(Member { span: start..self.written(), name_end, source: name });
             if !self.take(b',') {
                 break;
             }
         }
-        if !self.members[first..].is_sorted_by(|a, b| a.outranks(b) == Some(Ordering::Less)) {
+        let name = |member: &Member| &self.text[member.source.clone()];
+        if !self.members[first..].is_sorted_by(|a, b| compare_names(name(a), name(b)).is_lt()) {
             self.sort_members(first, depth)?;
         }
         if depth > 1 {
@@ -292,13 +286,12 @@ impl Pass<'_> {
     fn sort_members(&mut self, first: usize, depth: usize) -> Step {
         self.flush();
         let (members, out) = (&mut self.members[first..], &mut self.out);
-        let (unsorted, order) = (members[0].span.start..out.len(), |a: &Member, b: &Member| {
-            a.outranks(b).unwrap_or_else(|| compare_names(a.name(out), b.name(out)))
-        });
+        let unsorted = members[0].span.start..out.len();
+        let order = |a: &Member, b: &Member| compare_names(a.name(out), b.name(out));
         members.sort_unstable_by(order);
         if let Some([a, b]) = members.array_windows().find(|[a, b]| order(a, b).is_eq()) {
             let problem = format!("the member name {} is repeated", quote(a.name(out)));
-            self.at = a.source.max(b.source);
+            self.at = a.source.start.max(b.source.start) - 1;
             return Err(self.fault(problem));
         }
         if depth > 1 && !members.is_sorted_by_key(|member| member.span.start) {
@@ -313,16 +306,14 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Returns whether it has no escape.
     #[inline(always)]
-    fn string(&mut self) -> Step<bool> {
+    fn string(&mut self) -> Step {
         self.at = find_special(self.text.as_bytes(), self.at + 1);
-        let is_plain = self.byte() == Some(b'"');
-        if !is_plain {
+        if self.byte() != Some(b'"') {
             self.escapes()?;
         }
         self.at += 1;
-        Ok(is_plain)
+        Ok(())
     }
 
     /// Goes on to a string's closing quote.
@@ -410,12 +401,4 @@ impl Pass<'_> {
         self.out.push_str(ryu_js::Buffer::new().format_finite(number));
         Ok(())
     }
-}
-
-/// See [`Member::rank`]. `text` starts with a name of `length` bytes that has no escape.
-#[inline(always)]
-fn rank(text: &[u8], length: usize) -> u64 {
-    let word = text.first_chunk().map_or(0, |start| u64::from_be_bytes(*start));
-    let word = word & !u64::MAX.checked_shr(8 * length.min(8) as u32).unwrap_or(0);
-    if word & 0x8080_8080_8080_8080 == 0 { word } else { 0 }
 }

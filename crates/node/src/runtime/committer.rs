@@ -1,4 +1,4 @@
-//! Group commit: a batch is whatever the tasks that were ready have appended. There is no timer.
+//! Group commit: a batch is whatever has been appended since the last one was taken. There is no timer.
 
 use std::{
     io,
@@ -13,11 +13,9 @@ use anyhow::Result;
 use caseledger_ledger::{CaseStore, Checkpoint, Core, Handover, Origin};
 use caseledger_shared::chain::CaseId;
 use caseledger_store::{Batch, BatchHeader};
-use tokio::task::yield_now;
 
 use super::{LARGE_BATCH_BYTES, Node, Progress, Writing, index_flusher::IndexFlusher};
 
-const GATHERING_ROUNDS_MAX: usize = 4;
 /// Makes a core from a store, as at the start.
 pub(crate) type OpenCore<C> = Box<dyn Fn(CaseStore, Origin) -> Result<C> + Send + Sync>;
 
@@ -50,21 +48,6 @@ impl<C: Core> Committer<C> {
     /// Brings the index up to the log. Call it once the committer has returned.
     pub fn finish(&self) -> Result<()> {
         self.flusher.finish()
-    }
-
-    /// Lets the tasks that are ready add to the batch.
-    pub async fn gather(&self) {
-        let (node, mut before) = (&self.node, 0);
-        for _ in 0..GATHERING_ROUNDS_MAX {
-            let pending = node.pending_bytes.load(Ordering::Relaxed);
-            if pending == std::mem::replace(&mut before, pending) || pending >= LARGE_BATCH_BYTES {
-                return;
-            }
-            tokio::select! {
-                () = yield_now() => {}
-                () = async { while node.pending_bytes.load(Ordering::Relaxed) < LARGE_BATCH_BYTES { node.work.notified().await } } => {}
-            }
-        }
     }
 
     pub(super) fn take(&self, store: &mut CaseStore) -> Option<Taken> {

@@ -13,11 +13,10 @@ use tokio::task::{block_in_place, spawn_blocking};
 
 use super::{Writing, committer::Committer};
 
-/// While commits are this quick, handing a small one to another thread and back would cost a good part of it again.
+/// While commits are this quick, a small one is made in place. Handing it to another thread and back adds about 10% to
+/// the benchmark's `latency`.
 const QUICK_COMMIT: Duration = Duration::from_millis(1);
 const QUICK_BATCH_BYTES: usize = 128 << 10;
-const LONE_BATCHES: u32 = 8;
-const LONE_BYTES: usize = 2 << 10;
 /// After a failure, the disk is tried this often, with enough bytes that one more batch will not fail it again.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_BYTES: usize = 4 << 20;
@@ -25,13 +24,9 @@ const PROBE_BYTES: usize = 4 << 20;
 impl<C: Core> Committer<C> {
     /// Commits to the node's own disk, until it is finishing and nothing is left.
     pub async fn write_batches(self: &Arc<Self>, origin: &Origin) -> Result<()> {
-        let (node, mut took, mut lone_batches) = (&self.node, Duration::MAX, 0_u32);
+        let node = &self.node;
+        let mut took = Duration::MAX;
         loop {
-            // A lone writer has nobody to wait for. Now and then it is checked that it is still alone.
-            let before = node.pending_bytes.load(Ordering::Relaxed);
-            if lone_batches % LONE_BATCHES == 0 {
-                self.gather().await;
-            }
             let is_finishing = self.is_finishing.load(Ordering::Acquire);
             let Some(taken) = self.take(&mut node.core.lock().ledger_mut().store) else {
                 if is_finishing {
@@ -39,11 +34,6 @@ impl<C: Core> Committer<C> {
                 }
                 node.work.notified().await;
                 continue;
-            };
-            lone_batches = if taken.batch.bytes().len() == before && before <= LONE_BYTES {
-                lone_batches.wrapping_add(1)
-            } else {
-                0
             };
             let (own, start) = (self.clone(), taken.batch.start());
             let is_quick = took < QUICK_COMMIT && taken.batch.bytes().len() <= QUICK_BATCH_BYTES;

@@ -187,7 +187,6 @@ impl<C: Core> Committer<C> {
     async fn write_with_lease(&self, log: &mut dyn SharedLog, lease_requests: &LeaseRequests) -> Result<()> {
         let (node, began, mut busy_at, mut is_over) = (&self.node, Instant::now(), Instant::now(), false);
         loop {
-            self.gather().await;
             let (asked, confirmed) = (lease_requests.asked.load(Ordering::Acquire), Instant::now());
             let (last, taken) = {
                 let mut core = node.core.lock();

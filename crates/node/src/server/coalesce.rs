@@ -2,6 +2,7 @@
 //!
 //! Tokio runs a task that has just been woken before the others that are ready. So a connection would write each of a
 //! batch's receipts by itself, before the next had been made. On a busy connection it lets the others go first.
+//! Without this, the benchmark's `writers` row is about 8% slower.
 
 use std::{
     io::{self, IoSlice},
