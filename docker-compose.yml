@@ -13,7 +13,7 @@ x-node: &node
   <<: *image
   restart: unless-stopped
   healthcheck:
-    test: [CMD, caseledger, health]
+    test: [CMD, caseledger, health, --ready]
     interval: 2s
     timeout: 5s
     start_period: 5m

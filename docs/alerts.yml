@@ -70,6 +70,25 @@ groups:
           severity: critical
         annotations:
           summary: "A case has become disputed or split, or has otherwise stopped following. See `caseledger node status`."
+      - alert: LinkKeepsEnding
+        expr: increase(caseledger_link_drops_total[10m]) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: "The replica's link keeps ending. `caseledger node status` has the cause."
+      - alert: NodeNotReady
+        expr: caseledger_ready == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The node is not ready for calls. See its log, and `caseledger node status`."
+      - alert: CertificateExpiring
+        expr: (caseledger_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: "The node's certificate expires within a week."
       - alert: NodeNotScraped
         expr: up{job="caseledger"} == 0
         for: 5m

@@ -189,7 +189,7 @@ async fn list(client: &Session, filter: pb::CaseFilter, limit: u32) -> Result<()
     while listed.cases.len() < limit as usize {
         let (page_size, page_token) = (limit - listed.cases.len() as u32, listed.next_page_token);
         let request = pb::ListCasesRequest { page_size, page_token, filter: filter.into(), query: String::new() };
-        let page = client.ledger().list_cases(request).await?.into_inner();
+        let page = client.list_cases(request).await?;
         listed.cases.extend(page.cases);
         listed.next_page_token = page.next_page_token;
         if listed.next_page_token.is_empty() {

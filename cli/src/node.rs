@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use caseledger_client::{all_pages, handshake::Proven};
+use caseledger_node::READINESS;
 use caseledger_proto as pb;
 use caseledger_shared::{chain::ActorId, refusal::plain};
 use caseledger_views::words::{counted, short_time};
 use tonic::{Code, Status};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use crate::{
     context::ServerArgs,
@@ -95,8 +97,13 @@ fn replica_status(client: &Session, status: pb::GetStatusResponse) -> Result<()>
     }
     let link = status.link().as_str_name().trim_start_matches("LINK_STATE_").to_lowercase();
     say!("The replica {} at {} is {link}. {}", plain(&status.node_id), client.url(), plain(&status.link_error))?;
-    if !status.clock_warning.is_empty() {
-        say!("Warning: {}.", plain(&status.clock_warning))?;
+    if status.catching_up {
+        say!("It is catching up with the manager, and is not ready.")?;
+    }
+    for warning in [&status.link_warning, &status.clock_warning] {
+        if !warning.is_empty() {
+            say!("Warning: {}.", plain(warning))?;
+        }
     }
     let pb::GetStatusResponse { entries_held, rejects, faults, repairs, .. } = status;
     say!("Since its start: {entries_held} entries held, {rejects} Rejects, {faults} faults, {repairs} repairs.")?;
@@ -151,6 +158,9 @@ pub async fn peers(args: PeersArgs) -> Result<()> {
 /// Exit 0 if a node is serving. It needs no identity
 #[derive(clap::Args)]
 pub struct HealthArgs {
+    /// Exit 0 only if it is also ready for calls: a replica must have caught up
+    #[arg(long)]
+    ready: bool,
     #[command(flatten)]
     server: ServerArgs,
 }
@@ -158,11 +168,15 @@ pub struct HealthArgs {
 pub async fn health(args: HealthArgs) -> Result<()> {
     let config = args.server.resolve()?.config();
     let (Proven { channel, manifest: shown }, url) = config.reach().await?;
-    let answer = tonic_health::pb::health_client::HealthClient::new(channel)
-        .check(tonic_health::pb::HealthCheckRequest::default())
-        .await?;
-    if answer.get_ref().status() != tonic_health::pb::health_check_response::ServingStatus::Serving {
-        return Err(Status::unavailable(format!("{url} is up, but cannot write; see its log")).into());
+    let says_serving = async |service: &str| {
+        let answer = HealthClient::new(channel.clone()).check(HealthCheckRequest { service: service.into() }).await?;
+        anyhow::Ok(answer.get_ref().status() == ServingStatus::Serving)
+    };
+    if !says_serving("").await? {
+        return Err(Status::unavailable(format!("{url} is up, but cannot write, or is stopping; see its log")).into());
+    }
+    if args.ready && !says_serving(READINESS).await? {
+        return Err(Status::unavailable(format!("{url} is up, but not ready; see `caseledger node status`")).into());
     }
     Ok(say!("{url} is serving, as a node of {}", shown.actor)?)
 }

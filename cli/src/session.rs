@@ -77,8 +77,15 @@ impl Session {
     /// The cases that have this id, start of an id, or name.
     pub async fn cases_named(&self, name: &str) -> Result<Vec<pb::Case>> {
         ensure!(!name.trim().is_empty(), "the case's name is empty");
+        // A replica that cannot list its cases yet still serves one that it holds.
+        if let Ok(id) = name.parse::<CaseId>() {
+            match self.get_case(&id.to_string(), false).await {
+                Err(status) if status.code() == Code::NotFound => {}
+                case => return Ok(vec![case?]),
+            }
+        }
         let request = pb::ListCasesRequest { query: name.into(), ..Default::default() };
-        Ok(self.ledger().list_cases(request).await?.into_inner().cases)
+        Ok(self.list_cases(request).await?.cases)
     }
 
     /// The one such case.
@@ -106,7 +113,7 @@ impl Session {
     /// The name, among those of the newest cases, that `name` may be a misspelling or a part of.
     async fn nearest_name(&self, name: &str) -> Option<String> {
         let request = pb::ListCasesRequest { page_size: 1000, ..Default::default() };
-        let (cases, typed) = (self.ledger().list_cases(request).await.ok()?.into_inner().cases, as_people_read(name));
+        let (cases, typed) = (self.list_cases(request).await.ok()?.cases, as_people_read(name));
         let nearness = |name: &str| {
             let name = as_people_read(name);
             strsim::normalized_damerau_levenshtein(&typed, &name).max(if name.contains(&typed) { NEAR } else { 0.0 })

@@ -45,6 +45,7 @@ impl Site {
             tls_cert: None,
             tls_key: None,
             revocation: Vec::new(),
+            drain_seconds: 0,
             dial: DialArgs::default(),
             log: log.clone(),
         }

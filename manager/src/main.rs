@@ -9,5 +9,5 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[tokio::main]
 async fn main() -> ExitCode {
     let args = case_manager::Args::parse();
-    run_service(args.node.log.clone(), async |stop| case_manager::start(args, stop).await?.await).await
+    run_service(args.node.log.clone(), async |stop| case_manager::start(args, stop).await).await
 }

@@ -8,12 +8,13 @@ use caseledger_client::{
     handshake::Proven,
 };
 use caseledger_ledger::{Core, LogOnce};
-use caseledger_node::{Node, converse};
+use caseledger_node::{CallError, Node, converse};
 use caseledger_proto::{convert::refusal_of, node::trust_client::TrustClient};
 use caseledger_shared::{
     chain::ActorId,
     identity::{Identity, Manifest},
     refusal::Reason,
+    timing::REOPEN_GOSSIP,
 };
 use tokio::{
     sync::mpsc,
@@ -82,18 +83,29 @@ impl Dialler {
         self.node.peek(|replica, _| replica.ledger().keys.identity().manifest() != connection.own.manifest())
     }
 
-    /// Gossips until the connection fails, or is due to be renewed.
+    /// Gossips until the connection fails, or is due to be renewed. A stream that breaks on its way, as at a proxy's limit,
+    /// is opened again on the same connection, so that it costs no write.
     pub async fn gossip(&self, connection: &Trusted) -> Result<()> {
         let gossiping = async {
-            let (outgoing, sent) = mpsc::channel(1);
-            let incoming = TrustClient::new(connection.channel.clone())
-                .gossip(ReceiverStream::new(sent))
-                .await
-                .map_err(new_token_error)?;
-            converse(self.node.clone(), &connection.peer, incoming.into_inner(), outgoing, |batch| batch)
-                .await
-                .map_err(|error| status_error(error.0))?;
-            bail!("the other node ended the gossip")
+            let mut wait = Duration::ZERO;
+            loop {
+                let (outgoing, sent) = mpsc::channel(1);
+                let incoming = TrustClient::new(connection.channel.clone())
+                    .gossip(ReceiverStream::new(sent))
+                    .await
+                    .map_err(new_token_error)?;
+                let cause =
+                    match converse(self.node.clone(), &connection.peer, incoming.into_inner(), outgoing, |batch| batch)
+                        .await
+                    {
+                        Err(CallError(status)) if refusal_of(&status).is_none() => status_error(status),
+                        Err(CallError(status)) => return Err(status_error(status)),
+                        Ok(()) => bail!("the other node ended the gossip"),
+                    };
+                wait = REOPEN_GOSSIP.after(wait);
+                sleep(wait).await;
+                tracing::warn!("the gossip with {} has broken, and is opened again: {cause}", connection.peer.actor);
+            }
         };
         timeout(self.token_lifetime.mul_f32(0.8), gossiping).await.unwrap_or(Ok(()))
     }

@@ -3,8 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use caseledger_client::dial::{Authorized, redial_waits, status_error};
-use caseledger_ledger::LogOnce;
+use caseledger_client::{
+    dial::{Authorized, redial_waits, status_error},
+    system::random,
+};
+use caseledger_ledger::{LinkId, LogOnce};
 use caseledger_proto::{
     self as pb, MESSAGE_BYTES_MAX,
     convert::{down_from_wire, up_to_wire},
@@ -33,7 +36,7 @@ const SIGNED_IN_PLACE_MAX: usize = 8;
 #[derive(Clone)]
 enum Line {
     Connecting,
-    Up(Authorized),
+    Up(LinkId, Authorized),
     Down(String),
 }
 
@@ -55,20 +58,33 @@ impl Link {
     }
 
     /// The link's own connection, for the calls that a replica passes on as they are.
-    pub async fn channel(&self) -> Result<Authorized, Refusal> {
+    pub async fn channel(&self) -> Result<(LinkId, Authorized), Refusal> {
         let mut line = self.line.subscribe();
         let settled = line.wait_for(|line| !matches!(line, Line::Connecting)).await;
         match settled.map_or(Line::Connecting, |line| line.clone()) {
-            Line::Up(channel) => Ok(channel),
+            Line::Up(id, channel) => Ok((id, channel)),
             Line::Down(why) => Err(refusal!(ManagerAway, "the manager is away ({why}); try again")),
             Line::Connecting => Err(refusal!(Stopping, "this node is stopping")),
         }
     }
 
+    /// Replaces a link whose connection takes no new calls. After a proxy's GOAWAY, its open streams would never show
+    /// that.
+    pub fn renew(&self, failed: LinkId) {
+        self.line.send_if_modified(|line| {
+            let is_current = matches!(line, Line::Up(id, _) if *id == failed);
+            if is_current {
+                *line = Line::Connecting;
+            }
+            is_current
+        });
+    }
+
     pub async fn keep_up(&self, endpoints: &[Endpoint]) {
         let node = &self.dialler.node;
         let mut waits = redial_waits();
-        let mut first = 0;
+        // A random start spreads the replicas over the managers.
+        let mut first = usize::from(u16::from_le_bytes(random())) % endpoints.len();
         let mut last_failure = LogOnce::default();
         let mut was_down = false;
         loop {
@@ -78,9 +94,12 @@ impl Link {
                     if was_down {
                         tracing::info!("the link to the manager is up");
                     }
-                    self.line.send_replace(Line::Up(connection.manager.channel.clone()));
+                    self.line.send_replace(Line::Up(node.new_link_id(), connection.manager.channel.clone()));
                     let manager = connection.manager.clone();
                     let ended = self.converse(connection).await;
+                    if let Err(cause) = &ended {
+                        node.peek(|replica, now| replica.role().link_dropped(format!("{cause:#}"), now));
+                    }
                     let is_failure = began.elapsed() < HEALTHY_AFTER && !self.dialler.has_rotated_since(&manager).await;
                     match ended {
                         Err(failure) if is_failure => failure,
@@ -169,7 +188,9 @@ impl Link {
             }
             bail!("the manager ended the link")
         };
+        let mut line = self.line.subscribe();
         tokio::select! {
+            _ = line.wait_for(|line| matches!(line, Line::Connecting)) => Ok(()),
             ended = sending => ended,
             ended = receiving => ended,
             ended = self.dialler.gossip(&manager) => ended,

@@ -47,6 +47,10 @@ pub const SIGNING_RETRY: Duration = millis(500);
 pub const DIAL_TIMEOUT: Duration = seconds(3);
 /// Between attempts to connect. Each wait is stretched at random, to up to twice its length.
 pub const REDIAL: Backoff = Backoff { first: millis(25), longest: millis(500) };
+/// A name's next address is tried beside one that has not answered for this long.
+pub const NEXT_ADDRESS_WAIT: Duration = millis(500);
+/// Before a gossip stream that has broken is opened again.
+pub const REOPEN_GOSSIP: Backoff = Backoff { first: millis(250), longest: seconds(10) };
 /// How often an idle connection is pinged. A peer that misses a ping for twice this long is taken for dead.
 pub const KEEPALIVE: Duration = seconds(5);
 

@@ -128,10 +128,14 @@ impl Cluster {
         ])
     }
 
-    /// A running replica whose link is up.
+    /// A running replica whose link is up. If the manager serves, it has caught up too.
     pub async fn replica(&self, org: &Org) -> Node {
         let replica = self.replica_via(org, &self.manager.url).started().await;
         replica.client(org).linked().await;
+        let gate = self.admin().manager().get_recovery(pb::GetRecoveryRequest {}).await.unwrap().into_inner();
+        if !gate.recovering && gate.waiting_for.is_empty() {
+            replica.ready().await;
+        }
         replica
     }
 

@@ -70,6 +70,8 @@ impl Node {
             &port.address().to_string(),
             "--log-format",
             "json",
+            "--drain-seconds",
+            "0",
         ];
         Self {
             argv: argv.map(String::from).into(),

@@ -24,7 +24,7 @@ type Filter<T> = Box<dyn FnMut(&mut T) + Send>;
 pub struct Tap<T> {
     filter: Mutex<Filter<T>>,
     crossed: Mutex<Vec<T>>,
-    injector: Mutex<Option<mpsc::UnboundedSender<T>>>,
+    injector: Mutex<Option<mpsc::UnboundedSender<Result<T, Status>>>>,
 }
 
 impl<T> Default for Tap<T> {
@@ -50,6 +50,15 @@ impl<T: Clone> Tap<T> {
 
     /// Adds a message to the newest stream.
     pub fn inject(&self, message: T) {
+        self.send(Ok(message));
+    }
+
+    /// Ends the newest stream with an error that no node has sent, as a proxy does.
+    pub fn break_off(&self, why: &str) {
+        self.send(Err(Status::internal(why)));
+    }
+
+    fn send(&self, message: Result<T, Status>) {
         assert!(
             self.injector.lock().as_ref().is_some_and(|injector| injector.send(message).is_ok()),
             "no stream is open"
@@ -65,7 +74,7 @@ impl<T: Clone> Tap<T> {
             message
         });
         let filtered = filtered.chain(stream::iter([Err(Status::unavailable("the stream has ended"))]));
-        let all = stream::select(filtered, UnboundedReceiverStream::new(injected).map(Ok));
+        let all = stream::select(filtered, UnboundedReceiverStream::new(injected));
         all.inspect(move |message| self.crossed.lock().extend(message.as_ref().ok().cloned()))
     }
 }
@@ -82,6 +91,10 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(upstream: &str) -> Self {
+        Self::start_on(Server::builder(), upstream)
+    }
+
+    pub fn start_on(server: Server, upstream: &str) -> Self {
         let (port, upstream) = (Port::reserve(), Endpoint::from_shared(upstream.to_owned()).unwrap().connect_lazy());
         let (sync_up, sync_down) = (Arc::<Tap<_>>::default(), Arc::<Tap<_>>::default());
         let (gossip_up, gossip_down) = (Arc::<Tap<_>>::default(), Arc::<Tap<_>>::default());
@@ -100,7 +113,7 @@ impl Relay {
             }
         });
         let incoming = TcpIncoming::bind(port.address()).unwrap().with_nodelay(Some(true));
-        let server = tokio::spawn(async { Server::builder().serve_with_incoming(route, incoming).await.unwrap() });
+        let server = tokio::spawn(async { server.serve_with_incoming(route, incoming).await.unwrap() });
         Self {
             url: format!("http://{}", port.address()),
             sync_up,

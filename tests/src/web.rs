@@ -24,6 +24,14 @@ impl Node {
         Response::from_parts(head, String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap())
     }
 
+    pub async fn is_ready(&self) -> bool {
+        self.get("/readyz", &[]).await.status() == StatusCode::OK
+    }
+
+    pub async fn ready(&self) {
+        crate::eventually("the node is ready", async || self.is_ready().await).await;
+    }
+
     /// The path of a link that signs the client's actor in.
     pub async fn sign_in_link(client: &Client) -> Result<String, tonic::Status> {
         let code = client.ledger().create_sign_in(pb::CreateSignInRequest {}).await?.into_inner().code;

@@ -44,6 +44,10 @@ pub fn is_passing(status: &Status) -> bool {
     )
 }
 
+fn is_catching_up(status: &Status) -> bool {
+    refusal_of(status).is_some_and(|refusal| refusal.reason == Reason::CatchingUp)
+}
+
 /// Every page of a list, as one message. Merging protobuf messages joins their lists.
 pub async fn all_pages<T: prost::Message + Default, E: From<prost::DecodeError>>(
     fetch: impl AsyncFn(String) -> Result<T, E>,
@@ -132,12 +136,20 @@ impl Client {
 
     /// Makes a call that is safe to repeat, again and again for 10 seconds while its failure [may pass](is_passing).
     pub async fn retrying<T, F: Future<Output = Result<T, Status>>>(&self, call: impl Fn() -> F) -> Result<T, Status> {
+        self.retrying_while(is_passing, call).await
+    }
+
+    async fn retrying_while<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        may_pass: fn(&Status) -> bool,
+        call: impl Fn() -> F,
+    ) -> Result<T, Status> {
         let began = Instant::now();
         let mut waits = redial_waits();
         loop {
             let used = self.connection();
             match call().await {
-                Err(status) if is_passing(&status) && began.elapsed() < RETRY_FOR => {
+                Err(status) if may_pass(&status) && began.elapsed() < RETRY_FOR => {
                     sleep(waits.next().unwrap_or_default()).await;
                     self.replace(&used).await;
                 }
@@ -158,8 +170,16 @@ impl Client {
 
     /// All that the node shows of the case. With `current`, a replica first catches up with its manager.
     pub async fn get_case(&self, case_id: &str, current: bool) -> Result<pb::Case, Status> {
-        let request = pb::GetCaseRequest { case_id: case_id.into(), min_position: None, current };
-        Ok(self.ledger().get_case(request).await?.into_inner().case.unwrap_or_default())
+        let request = || pb::GetCaseRequest { case_id: case_id.into(), min_position: None, current };
+        let get = || async move { self.ledger().get_case(request()).await };
+        Ok(self.retrying_while(is_catching_up, get).await?.into_inner().case.unwrap_or_default())
+    }
+
+    /// One page of your cases. Like [`Client::get_case`], it waits for a replica that is catching up, or asks the next.
+    pub async fn list_cases(&self, request: pb::ListCasesRequest) -> Result<pb::ListCasesResponse, Status> {
+        let request = &request;
+        let list = || async move { self.ledger().list_cases(request.clone()).await };
+        Ok(self.retrying_while(is_catching_up, list).await?.into_inner())
     }
 
     /// Completes, stamps and signs an activity, which is JSON. Its id then makes it safe to send any number of times.

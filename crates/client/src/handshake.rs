@@ -2,17 +2,21 @@
 //!
 //! The dialler sends a nonce on a health check. The answer carries the node's manifest, and its signature of the nonce.
 
-use std::{io, time::Duration};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use caseledger_proto::{self as pb, trust_client::TrustClient};
 use caseledger_shared::{
     chain::Hex,
     identity::{Identity, Manifest, Scope, TokenTerms},
-    timing::DIAL_TIMEOUT,
+    timing::{DIAL_TIMEOUT, NEXT_ADDRESS_WAIT},
 };
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::timeout,
+};
 use tonic::{
     Request,
     transport::{Channel, Endpoint},
@@ -37,15 +41,32 @@ pub struct Proven {
 
 impl Proven {
     pub async fn connect(endpoint: &Endpoint) -> Result<Self> {
-        let greeted = timeout(DIAL_TIMEOUT, Self::greet(endpoint)).await;
-        let greeted = greeted.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-        greeted.with_context(|| format!("cannot connect to {}", endpoint.uri()))
-    }
-
-    async fn greet(endpoint: &Endpoint) -> Result<Self> {
         let uri = endpoint.uri();
         let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
-        let socket = TcpStream::connect((host(uri), port)).await?;
+        let greeting = async { Self::connect_to_any(endpoint, lookup_host((host(uri), port)).await?).await };
+        let greeted = timeout(DIAL_TIMEOUT, greeting).await.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+        greeted.with_context(|| format!("cannot connect to {uri}"))
+    }
+
+    /// Connects to the first of the endpoint's addresses that answers. One that is silent does not hold up the next.
+    pub async fn connect_to_any(endpoint: &Endpoint, mut addresses: impl Iterator<Item = SocketAddr>) -> Result<Self> {
+        let mut attempts = FuturesUnordered::new();
+        let mut failures = Vec::new();
+        loop {
+            attempts.extend(addresses.next().map(|address| Self::greet(endpoint, address)));
+            match timeout(NEXT_ADDRESS_WAIT, attempts.next()).await {
+                Ok(Some(Ok(node))) => return Ok(node),
+                Ok(Some(Err(failure))) => failures.push(format!("{failure:#}")),
+                Ok(None) => break,
+                Err(_) => {}
+            }
+        }
+        failures.dedup();
+        Err(anyhow!(failures.join("; ")))
+    }
+
+    async fn greet(endpoint: &Endpoint, address: SocketAddr) -> Result<Self> {
+        let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
         let mut socket = Some(TokioIo::new(socket));
         let once = tower::service_fn(move |_| {

@@ -67,6 +67,8 @@ pub enum Key<'a> {
     Recovery,
     /// The operator has ended a recovery of this log.
     Released,
+    /// At a replica: it began with no case, and has never yet held all that the manager had for it.
+    CatchingUp,
     /// In a recovery: a node that has stated all its cases.
     Reported(&'a ActorId, NodeId),
     /// In a recovery: a position that a node has stated past the ledger's tail.
@@ -117,6 +119,7 @@ impl Kind {
             Self::OwnFork => "own-fork/",
             Self::Recovery => "recovery",
             Self::Released => "released",
+            Self::CatchingUp => "catching-up",
             Self::Reported => "reported/",
             Self::Claim => "claim/",
             Self::Missing => "missing/",
@@ -149,6 +152,7 @@ impl fmt::Display for Key<'_> {
             | Self::LastStart
             | Self::StoppedCleanly
             | Self::Recovery
+            | Self::CatchingUp
             | Self::Released => Ok(()),
             Self::Damage(at) | Self::Salvaged(at) | Self::Repaired(at) => write!(f, "{:016x}", at.0),
             Self::Manifest(master, sequence) => write!(f, "{master}/{sequence:08x}"),

@@ -35,4 +35,4 @@ pub use call_error::{Answer, CallError, ResponseStream, count_refusal, respond, 
 pub use grpc::{Responses, duplex};
 pub use middleware::caller;
 pub use runtime::{Node, Pending, SharedLog, copy_log};
-pub use server::{Listener, NodeArgs};
+pub use server::{Listener, NodeArgs, READINESS};

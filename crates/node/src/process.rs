@@ -39,9 +39,11 @@ impl LogArgs {
     }
 }
 
-/// Is cancelled by SIGTERM or Ctrl-C.
+/// Is cancelled by SIGTERM or Ctrl-C. SIGHUP does nothing, since a node reads its files again every second anyway.
 pub fn stop_on_signal() -> std::io::Result<Stop> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Tokio's handler stays for the life of the process.
+    drop(signal(SignalKind::hangup())?);
     let stop = Stop::new();
     let signalled = stop.clone();
     tokio::spawn(async move {
@@ -54,10 +56,26 @@ pub fn stop_on_signal() -> std::io::Result<Stop> {
     Ok(stop)
 }
 
-/// The whole of a service's `main`.
-pub async fn run_service(log: LogArgs, service: impl AsyncFnOnce(Stop) -> anyhow::Result<()>) -> ExitCode {
+/// The whole of a service's `main`. `start` returns a future that serves until the stop.
+pub async fn run_service<F>(log: LogArgs, start: impl AsyncFnOnce(Stop) -> anyhow::Result<F>) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
     log.install();
-    match async { service(stop_on_signal()?).await }.await {
+    let service = async {
+        let stop = stop_on_signal()?;
+        // A start may replay a long log. Nothing is lost by cutting it short, just as nothing is by a crash.
+        let signalled = stop.clone().cancelled_owned();
+        let cutting_short = tokio::spawn(async {
+            signalled.await;
+            tracing::info!("stopped before the start was over");
+            std::process::exit(0);
+        });
+        let serving = start(stop).await;
+        cutting_short.abort();
+        serving?.await
+    };
+    match service.await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use caseledger_client::dial::{DialArgs, is_loopback};
 use caseledger_shared::timing::DIAL_TIMEOUT;
 use rustls::{
@@ -44,10 +44,7 @@ pub(super) struct Connection {
 
 impl Address {
     pub fn new(url: &str, dial: &DialArgs) -> Result<Self> {
-        // The parser's errors may quote any part of the URL.
-        let mut config: Config = url.parse().map_err(|_| {
-            anyhow!("--store is not a URL such as postgres://user:password@host/database; `sslmode` may be `require` or `disable`")
-        })?;
+        let (mut config, authorities) = super::url::parse(url)?;
         let is_near = |host: &Host| match host {
             Host::Tcp(name) => is_loopback(name),
             Host::Unix(_) => true,
@@ -68,7 +65,7 @@ impl Address {
         config.keepalives_idle(Duration::from_secs(5));
 
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match &dial.tls_ca {
+        roots.add_parsable_certificates(match authorities.as_ref().or(dial.tls_ca.as_ref()) {
             Some(path) => CertificateDer::pem_file_iter(path)
                 .and_then(Iterator::collect)
                 .with_context(|| path.display().to_string())?,

@@ -2,12 +2,14 @@
 //!
 //! An append names the batch that it follows, and fails unless that is the last. That alone keeps the log one chain.
 //! The *writer lease*, which keeps managers from wasting work on each other, is an advisory lock that the session
-//! holds. So a manager needs one connection. `connect` makes it, and `moving` brings a manager's own log in.
+//! holds. So a manager needs one connection. `connect` makes it from a `url`, and `moving` brings a manager's own log
+//! in.
 //!
 //! It leaves out when to take the lease and what to do after a failure, which `caseledger-node` decides.
 
 mod connect;
 mod moving;
+mod url;
 
 use std::{sync::Arc, time::Duration};
 

@@ -34,6 +34,11 @@ impl ReplicaReader<'_> {
         self.0.link = failure.map_or(LinkState::Connecting, LinkState::Down);
     }
 
+    /// A link that was up has ended, and not because it was due to be renewed.
+    pub fn link_dropped(self, cause: String, now: Now) {
+        self.0.link_drops.record(cause, now);
+    }
+
     /// What to send next. Acts come stamped, and are still to be signed with the link's key.
     pub fn poll_link(self, now: Now, waker: &Waker) -> Poll<Result<Vec<ToManager>>> {
         let mut messages = Vec::from_iter(self.0.outbox.drain(..));

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use caseledger_ledger::{Forks, Health, Measure, SetAside};
 use caseledger_shared::{
     case::Received,
-    chain::{CaseId, Position},
+    chain::{CaseId, Now, Position},
     refusal::Result,
 };
 
@@ -53,6 +53,11 @@ pub struct CaseStatus {
 impl Replica {
     pub fn link_state(&self) -> &LinkState {
         &self.link
+    }
+
+    /// Says so if the link keeps ending.
+    pub fn link_warning(&self, now: Now) -> Option<String> {
+        self.link_drops.warning(now)
     }
 
     /// Says so if this replica's clock and the manager's differ.
@@ -134,6 +139,7 @@ impl Replica {
             Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
             Measure("repairs_total", "Splits repaired.", repairs),
             Measure("held_bytes", "What the entries that wait now take.", self.buffer.bytes() as u64),
+            Measure("link_drops_total", "Links that have ended by a failure.", self.link_drops.total),
             Measure("links", "Links that are up.", (self.link == LinkState::Connected).into()),
             Measure(
                 "stuck_cases",

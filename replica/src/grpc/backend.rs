@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use caseledger_client::{dial::Authorized, system::random_uuid};
+use caseledger_client::{dial::Authorized, is_passing, system::random_uuid};
 use caseledger_ledger::{Core, Purpose};
 use caseledger_node::{Backend, Node, Receipts, Upstream};
 use caseledger_proto::{
@@ -47,13 +47,14 @@ async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Resu
 impl Service {
     /// Makes a call on the manager that is safe to repeat. It is repeated once, since a link may end just as it is
     /// renewed.
-    async fn pass_on<T, F>(&self, call: impl Fn(LedgerClient<Authorized>) -> F) -> Result<T>
+    pub(super) async fn pass_on<T, F>(&self, call: impl Fn(LedgerClient<Authorized>) -> F) -> Result<T>
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
         let mut is_repeat = false;
         loop {
-            let client = LedgerClient::new(self.link.channel().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
+            let (link, channel) = self.link.channel().await?;
+            let client = LedgerClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
             let status = match call(client).await {
                 Ok(response) => return Ok(response.into_inner()),
                 Err(status) => status,
@@ -67,6 +68,7 @@ impl Service {
                         "the link to the manager failed; retry, with the same id for a write"
                     ));
                 }
+                None if is_passing(&status) && refusal_of(&status).is_none() => self.link.renew(link),
                 None => tokio::task::yield_now().await,
             }
         }

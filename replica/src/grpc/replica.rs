@@ -11,7 +11,7 @@ use caseledger_proto::{
 };
 use caseledger_shared::{
     case::not_found,
-    chain::{CaseId, Seed},
+    chain::{CaseId, Now, Seed},
     refusal::{Reason, Result},
 };
 use tonic::Request;
@@ -74,7 +74,10 @@ impl pb::node::replica_server::Replica for Service {
             let request = request.into_inner();
             let given = |id: &String| Some(id).filter(|id| !id.is_empty()).map(|id| id.parse::<CaseId>()).transpose();
             let (only, after) = (given(&request.case_id)?, given(&request.page_token)?);
-            Ok(self.node.read(|replica, _| status(replica, only, after, request.troubled_only)).await?)
+            let catching_up = self.node.is_catching_up();
+            let status =
+                self.node.read(|replica, now| status(replica, only, after, request.troubled_only, now)).await?;
+            Ok(pb::GetStatusResponse { catching_up, ..status })
         })
         .await
     }
@@ -98,6 +101,7 @@ fn status(
     only: Option<CaseId>,
     after: Option<CaseId>,
     troubled_only: bool,
+    now: Now,
 ) -> Result<pb::GetStatusResponse> {
     let range = match only {
         Some(case) => (Bound::Included(case), Bound::Included(case)),
@@ -120,6 +124,8 @@ fn status(
         node_id: replica.ledger().node.to_string(),
         link: link.into(),
         link_error,
+        link_warning: replica.link_warning(now).unwrap_or_default(),
+        catching_up: false,
         cases: cases
             .into_iter()
             .map(|case| replica.role().case_status(case).map(case_to_wire))

@@ -55,6 +55,7 @@ async fn every_order_of_a_seed_and_five_entries_ends_the_same_with_nothing_sent_
         orders.insert(order);
     }
     assert_eq!(orders.len(), 720);
+    replica.ready().await;
     for chain in &chains {
         client.reaches(&chain.case, chain.tail()).await;
         let [here, there] =

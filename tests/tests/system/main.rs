@@ -3,6 +3,7 @@
 //! Tests that need a tool or public data which a fresh machine lacks are ignored by default. CI runs them all.
 
 mod access;
+mod balancing;
 mod cases;
 mod clocks;
 mod command;
@@ -23,6 +24,7 @@ mod history;
 mod input;
 mod keys;
 mod ledger;
+mod links;
 mod manual;
 mod metrics;
 mod names;

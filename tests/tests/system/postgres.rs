@@ -239,6 +239,8 @@ async fn the_database_is_reached_over_verified_tls_and_never_in_plaintext_off_lo
             .await
             .contains("plaintext")
     );
+    let as_for_psql = database.url(&format!("ledger?sslmode=verify-full&sslrootcert={certificate}"));
+    manager(&as_for_psql, &other).started().await.stop().await;
     let _running = manager(&url, &certificate).started().await;
     assert_eq!(
         database.sql(

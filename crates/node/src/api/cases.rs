@@ -48,7 +48,7 @@ async fn reach(backend: &impl Backend, case: CaseId, actor: &ActorId, position: 
     let mut watch = node.watch(case);
     loop {
         match node.read(|core, _| check_held(&mut core.view(case, actor)?, position)).await {
-            Err(refusal) if refusal.reason == Reason::PastTail => {}
+            Err(refusal) if matches!(refusal.reason, Reason::PastTail | Reason::CatchingUp) => {}
             Err(refusal) if refusal.reason == Reason::CaseNotFound && backend.upstream().is_some() => {}
             checked => return checked,
         }
@@ -70,7 +70,11 @@ pub async fn get_case(backend: &impl Backend, actor: &ActorId, request: pb::GetC
         let too_slow = || refusal!(ManagerAway, "this replica has not caught up with the manager; see its status");
         timeout(CATCH_UP_WAIT, catch_up).await.map_err(|_| too_slow())??;
     }
+    let is_early = backend.node().is_catching_up() && !request.current;
     let mut shown = backend.node().read(|core, _| present_case(core, case, actor, Detail::Whole)).await?;
+    if is_early && shown.warnings.is_empty() {
+        shown.warnings.push("This may be out of date: this replica is catching up with the manager.".into());
+    }
     if manager.is_some() {
         // A replica's own state stops at the cut-off too.
         shown.present_embargo = None;

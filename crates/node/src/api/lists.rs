@@ -76,6 +76,7 @@ pub(crate) async fn list_cases<B: Backend>(
     request: pb::ListCasesRequest,
 ) -> Result<pb::ListCasesResponse> {
     let node = backend.node();
+    node.check_caught_up()?;
     let filter = request.filter();
     let show = |core: &mut Reader<'_, B::Core>, case| {
         if core.try_view(case, actor)?.is_none() {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use caseledger_client::system::now;
 use caseledger_proto::{self as pb, MESSAGE_BYTES_MAX, node::ledger_server::LedgerServer};
 use caseledger_shared::{identity::Grant, refusal::Result};
 use tonic::{Request, Streaming};
@@ -11,17 +10,16 @@ use crate::{
     api::{Backend, get_case, list_cases, replay, submit, watch_cases},
     call_error::{Answer, ResponseStream, respond, respond_with_stream, status_of},
     middleware::caller,
-    web::Sessions,
+    web::issue_code,
 };
 
 pub struct LedgerService<B> {
     backend: Arc<B>,
-    sessions: Arc<Sessions>,
 }
 
 impl<B: Backend> LedgerService<B> {
-    pub fn server(backend: Arc<B>, sessions: Arc<Sessions>) -> LedgerServer<Self> {
-        LedgerServer::new(Self { backend, sessions }).max_decoding_message_size(MESSAGE_BYTES_MAX)
+    pub fn server(backend: Arc<B>) -> LedgerServer<Self> {
+        LedgerServer::new(Self { backend }).max_decoding_message_size(MESSAGE_BYTES_MAX)
     }
 }
 
@@ -77,7 +75,7 @@ impl<B: Backend> pb::node::ledger_server::Ledger for LedgerService<B> {
     }
 
     async fn create_sign_in(&self, request: Request<pb::CreateSignInRequest>) -> Answer<pb::CreateSignInResponse> {
-        respond(async { Ok(pb::CreateSignInResponse { code: self.sessions.issue_code(caller(&request)?, now()) }) })
+        respond(async { Ok(pb::CreateSignInResponse { code: issue_code(self.backend.node(), caller(&request)?) }) })
             .await
     }
 

@@ -18,7 +18,7 @@ pub(crate) enum Access {
     Session,
     /// The handler checks for a token of the node's own actor.
     Metrics,
-    /// Open, and always answered. It also carries the handshake.
+    /// Open, and always answered. The gRPC one also carries the handshake.
     HealthCheck,
     /// Open: reflection, and watching health.
     OpenCall,
@@ -37,6 +37,7 @@ impl Access {
             | "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
             | "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" => Self::OpenCall,
             "/" | "/page.css" | "/live.js" | "/sign-in" => Self::OpenPage,
+            "/livez" | "/readyz" => Self::HealthCheck,
             "/metrics" => Self::Metrics,
             _ if path.starts_with("/caseledger.") => Self::Token(Purpose::Ledger),
             _ if path.starts_with("/s/") => Self::Session,

@@ -12,6 +12,7 @@
 //! The `committer` makes batches durable: on the node's own disk (`local_log`), or in a database that several managers
 //! share (`shared_log`). After a failure it replaces the core with one that is rebuilt from what is durable. That
 //! starts a new *epoch*, and voids every result that was waiting. The `index_flusher` and `ticks` work beside it.
+//! `readiness` says whether the node should be sent calls.
 //!
 //! It leaves out who is calling, and what a step decides.
 
@@ -19,6 +20,7 @@ mod committer;
 mod index_flusher;
 mod lease;
 mod local_log;
+mod readiness;
 mod shared_log;
 mod ticks;
 mod watchers;
@@ -44,7 +46,11 @@ use parking_lot::Mutex;
 use prometheus::{Histogram, HistogramOpts, exponential_buckets};
 use tokio::sync::{Notify, watch};
 
-use self::{lease::LeaseRequests, watchers::Watchers};
+use self::{
+    lease::LeaseRequests,
+    readiness::{Readiness, without_claiming_absence},
+    watchers::Watchers,
+};
 use crate::process::Stop;
 
 pub(crate) use committer::{Committer, OpenCore};
@@ -135,6 +141,7 @@ pub struct Node<C> {
     pub(crate) belief: Mutex<Belief>,
     pub(crate) commit_times: Histogram,
     pub(crate) stop: Stop,
+    readiness: Readiness,
     links: AtomicU64,
 }
 
@@ -165,6 +172,7 @@ impl<C: Core> Node<C> {
             belief: Mutex::new(ledger.belief()),
             commit_times: commit_times.expect("the name and the buckets are valid"),
             stop,
+            readiness: Readiness::default(),
             links: AtomicU64::new(0),
             core: Mutex::new(core),
         }
@@ -241,7 +249,9 @@ impl<C: Core> Node<C> {
 
     /// Returns the step's result, or its refusal, once all that it may rest on is durable.
     pub async fn read<T>(&self, step: impl FnOnce(&mut Reader<'_, C>, Now) -> Result<T>) -> Result<T> {
-        self.when_durable(self.enter_reading(step)).await?
+        let was_catching_up = self.is_catching_up();
+        let result = self.when_durable(self.enter_reading(step)).await?;
+        if was_catching_up { result.map_err(without_claiming_absence) } else { result }
     }
 
     /// Like [`Node::read`], for a step that may have nothing yet and will wake `waker` when it has.

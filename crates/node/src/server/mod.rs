@@ -1,14 +1,16 @@
 //! A node from its flags to its clean stop.
 //!
 //! [`Listener::open`] locks the data folder, opens the log, makes the core and binds the port. [`Listener::serve`]
-//! starts the committer, waits until what the start has appended is durable, and takes calls. At a stop it gives calls
-//! a moment to finish, has the core save what it must, and brings the index up to the log. `accept` takes the
-//! connections.
+//! starts the committer, waits until what the start has appended is durable, and takes calls. At a stop it drains,
+//! gives calls a moment to finish, has the core save what it must, and brings the index up to the log. `accept` takes
+//! the connections, `certificate` keeps TLS current, and `health` answers the probes.
 //!
 //! It leaves out the role's own flags and services, which it is given.
 
 mod accept;
+mod certificate;
 mod coalesce;
+mod health;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -27,21 +29,21 @@ use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Notify,
 };
-use tokio_rustls::TlsAcceptor;
 use tonic::{body::Body, service::Routes, transport::Server};
-use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::{layer::layer_fn, service_fn};
 use tower_http::trace::TraceLayer;
 
-use self::accept::{connections, tls_acceptor};
+use self::{accept::connections, health::Health};
 use crate::{
     api::Backend,
     grpc::{LedgerService, TrustService},
     middleware::{Authenticator, Quotas, answer, not_served},
     process::{LogArgs, Stop},
-    runtime::{Committer, Node, OpenCore, SharedLog, Sharing, Writing, keep_committing},
-    web::{self, Sessions, Site},
+    runtime::{Committer, Node, OpenCore, SharedLog, Sharing, keep_committing},
+    web::{self, Site, UsedCodes},
 };
+pub(crate) use certificate::Certificate;
+pub use health::READINESS;
 
 /// What one stream may have sent that the node has not taken. With an actor's limit on streams, it bounds memory.
 const WINDOW_BYTES: u32 = 512 << 10;
@@ -67,6 +69,9 @@ pub struct NodeArgs {
     /// Admit this revocation.json at the start, and announce it. May be repeated
     #[arg(long, env = "CASELEDGER_REVOCATION", value_name = "FILE", value_delimiter = ',')]
     pub revocation: Vec<PathBuf>,
+    /// After SIGTERM, go on serving for this long while not ready, so that a balancer can stop sending calls
+    #[arg(long, env = "CASELEDGER_DRAIN_SECONDS", default_value_t = 2, value_name = "SECONDS")]
+    pub drain_seconds: u8,
     #[command(flatten)]
     pub dial: DialArgs,
     #[command(flatten)]
@@ -80,7 +85,10 @@ pub struct Listener<C> {
     origin: Origin,
     sharing: Option<Sharing>,
     socket: TcpListener,
-    tls: Option<TlsAcceptor>,
+    certificate: Option<Arc<Certificate>>,
+    /// Asks the node to drain, and then to stop.
+    stop: Stop,
+    drain: Duration,
     identity_folder: PathBuf,
     /// A mistyped `--data` shows as this.
     is_folder_new: bool,
@@ -107,14 +115,14 @@ impl<C: Core> Listener<C> {
         log: Option<Box<dyn SharedLog>>,
         open_core: impl Fn(CaseStore, Setup, Origin) -> Result<C> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let tls = args
+        let certificate = args
             .tls_cert
             .as_ref()
             .zip(args.tls_key.as_ref())
-            .map(|(certificate, key)| tls_acceptor(certificate, key))
+            .map(|(certificate, key)| Certificate::load(certificate, key))
             .transpose()?;
         ensure!(
-            tls.is_some() || listen.ip().is_loopback() || args.dial.plaintext,
+            certificate.is_some() || listen.ip().is_loopback() || args.dial.plaintext,
             "refusing to serve plaintext on {listen}, which is not loopback; give --tls-cert and --tls-key, or \
              --plaintext on a network that you trust"
         );
@@ -143,7 +151,7 @@ impl<C: Core> Listener<C> {
             let identity = read_identity(&identity_folder).unwrap_or_else(|_| setup.identity.clone());
             open_core(store, Setup { identity, ..setup.clone() }, origin)
         });
-        let node = Arc::new(Node::new(open_core(store, origin.clone())?, work, sharing.is_some(), stop.child_token()));
+        let node = Arc::new(Node::new(open_core(store, origin.clone())?, work, sharing.is_some(), Stop::new()));
         let socket = bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
         Ok(Self {
             node,
@@ -151,7 +159,9 @@ impl<C: Core> Listener<C> {
             origin,
             sharing,
             socket,
-            tls,
+            certificate,
+            stop,
+            drain: Duration::from_secs(args.drain_seconds.into()),
             identity_folder: args.identity.clone(),
             is_folder_new,
             _folder: folder,
@@ -172,18 +182,36 @@ impl<C: Core> Listener<C> {
         services: &[&str],
         background: impl Future<Output = ()>,
     ) -> Result<()> {
-        let Self { node, open_core, origin, sharing, socket, tls, identity_folder, is_folder_new, _folder } = self;
+        let Self {
+            node,
+            open_core,
+            origin,
+            sharing,
+            socket,
+            certificate,
+            stop,
+            drain,
+            identity_folder,
+            is_folder_new,
+            _folder,
+        } = self;
+        let tls = certificate.clone().map(Certificate::acceptor).transpose()?;
         let services =
             &[services, &[pb::node::ledger_server::SERVICE_NAME, pb::node::trust_server::SERVICE_NAME]].concat();
-        let (health, health_service) = tonic_health::server::health_reporter();
-        report_health(&health, services, true).await;
+        let (reporter, health_service) = tonic_health::server::health_reporter();
+        let mut health = Health::new(reporter, services);
+        health.report(&node).await;
         let (authenticator, quotas) = (Arc::new(Authenticator::new(node.clone())), Arc::<Quotas>::default());
-        let sessions = Arc::<Sessions>::default();
-        let routes = routes.add_service(LedgerService::server(backend.clone(), sessions.clone()));
+        let routes = routes.add_service(LedgerService::server(backend.clone()));
         let routes = routes.add_service(TrustService::server(node.clone())).add_service(health_service);
         let routes =
             routes.add_service(reflection(services).build_v1()?).add_service(reflection(services).build_v1alpha()?);
-        let site = Site { backend, authenticator: authenticator.clone(), sessions, is_tls: tls.is_some() };
+        let site = Site {
+            backend,
+            authenticator: authenticator.clone(),
+            used_codes: UsedCodes::new(node.time()),
+            certificate: certificate.clone(),
+        };
         let routes = routes
             .into_axum_router()
             .merge(web::routes(site))
@@ -228,17 +256,27 @@ impl<C: Core> Listener<C> {
                 }
             }
         };
-        let watching_the_disk = async {
-            let (mut writing, mut is_serving) = (node.writing.subscribe(), true);
-            while writing.wait_for(|writing| is_serving == (*writing == Writing::Refused)).await.is_ok() {
-                is_serving = !is_serving;
-                report_health(&health, services, is_serving).await;
+        let draining = async {
+            stop.cancelled().await;
+            node.begin_to_drain();
+            tokio::time::sleep(drain).await;
+            node.stop.cancel();
+        };
+        let renewing = async {
+            if let Some(certificate) = &certificate {
+                certificate.keep_current().await;
             }
         };
         let grace = async {
             node.stop
                 .run_until_cancelled(async {
-                    tokio::join!(background, watching_the_disk, node.keep_time(&identity_folder))
+                    tokio::join!(
+                        background,
+                        draining,
+                        renewing,
+                        health.keep_reporting(&node),
+                        node.keep_time(&identity_folder)
+                    )
                 })
                 .await;
             tokio::time::sleep(GRACE).await;
@@ -253,14 +291,6 @@ impl<C: Core> Listener<C> {
         tokio::task::spawn_blocking(move || committer.finish()).await??;
         flushed?;
         Ok(served?)
-    }
-}
-
-async fn report_health(health: &HealthReporter, services: &[&str], is_serving: bool) {
-    for service in services.iter().chain(&[""]) {
-        health
-            .set_service_status(service, if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing })
-            .await;
     }
 }
 

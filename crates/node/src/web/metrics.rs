@@ -10,13 +10,11 @@ use axum::{
 use caseledger_ledger::{Core, Measure, Purpose};
 use prometheus::{IntCounter, IntGauge, Registry, TEXT_FORMAT, TextEncoder};
 
-use crate::{call_error::REFUSALS, middleware::Authenticator, runtime::Writing};
+use super::Site;
+use crate::{api::Backend, call_error::REFUSALS, runtime::Writing};
 
-pub(crate) async fn scrape<C: Core>(
-    State(authenticator): State<Arc<Authenticator<C>>>,
-    headers: HeaderMap,
-) -> Response {
-    let node = &authenticator.node;
+pub(crate) async fn scrape<B: Backend>(State(site): State<Arc<Site<B>>>, headers: HeaderMap) -> Response {
+    let (node, authenticator) = (site.backend.node(), &site.authenticator);
     match authenticator.authenticate(&headers, Purpose::Metrics) {
         Err(refusal) => return (StatusCode::UNAUTHORIZED, refusal.message).into_response(),
         Ok(grant) if grant.actor != node.actor => {
@@ -41,6 +39,13 @@ pub(crate) async fn scrape<C: Core>(
         "disk_failed",
         "1 while the disk or the database takes no writes.",
         u64::from(node.writing() == Writing::Refused),
+    ));
+    measures.push(Measure("ready", "1 while the node is ready for calls.", node.is_ready().into()));
+    let expiry = site.certificate.as_ref().map_or(0, |certificate| certificate.expiry().as_secs());
+    measures.push(Measure(
+        "certificate_expiry_timestamp_seconds",
+        "When the certificate expires; 0 with no TLS.",
+        expiry,
     ));
     let encode = || {
         let registry = Registry::new_custom(Some("caseledger".into()), None)?;

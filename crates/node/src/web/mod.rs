@@ -1,4 +1,4 @@
-//! The read-only pages and the metrics, on the same port as gRPC.
+//! The read-only pages, the probes and the metrics, on the same port as gRPC.
 //!
 //! A page shows what the gRPC calls show, through the same code in `api`. `session` signs a browser in with a code that
 //! a token has asked for, and that token's limits go on applying. `html` escapes every text of a user's.
@@ -18,7 +18,6 @@ use axum::{
     response::{IntoResponse, Redirect, Response},
     routing::get,
 };
-use caseledger_client::system::now;
 use caseledger_ledger::{Core, Purpose};
 use caseledger_proto::{self as pb, convert::code_of};
 use caseledger_shared::{
@@ -30,13 +29,17 @@ use caseledger_views::timeline::Summary;
 use maud::Markup;
 use tonic::Code;
 
-use self::{metrics::scrape, session::signed_out};
+use self::{
+    metrics::scrape,
+    session::{find_grant, signed_out},
+};
 use crate::{
     api::{Backend, Pages, get_case, list_cases},
     middleware::{Authenticator, with_safe_headers},
+    server::Certificate,
 };
 
-pub(crate) use session::Sessions;
+pub(crate) use session::{UsedCodes, issue_code};
 
 const TIMELINE_ENTRIES: i32 = 50;
 /// A live page asks again after this long, which also shows it new signatures.
@@ -46,8 +49,8 @@ const WAIT_MAX: Duration = Duration::from_secs(5);
 pub(crate) struct Site<B: Backend> {
     pub backend: Arc<B>,
     pub authenticator: Arc<Authenticator<B::Core>>,
-    pub sessions: Arc<Sessions>,
-    pub is_tls: bool,
+    pub used_codes: UsedCodes,
+    pub certificate: Option<Arc<Certificate>>,
 }
 
 /// A refusal, as a page.
@@ -67,7 +70,9 @@ pub(crate) fn routes<B: Backend>(site: Site<B>) -> Router {
         .route("/", get(async || Problem(signed_out())))
         .route("/page.css", asset("text/css", include_str!("page.css")))
         .route("/live.js", asset("text/javascript", include_str!("live.js")))
-        .route("/metrics", get(scrape).with_state(site.authenticator.clone()))
+        .route("/metrics", get(scrape))
+        .route("/livez", get("live\n"))
+        .route("/readyz", get(readiness))
         .route("/sign-in", get(sign_in))
         .route("/s/{scope}/", get(cases))
         .route("/s/{scope}/{case}", get(case))
@@ -86,20 +91,32 @@ impl IntoResponse for Problem {
     }
 }
 
-async fn sign_in<B: Backend>(State(site): State<Arc<Site<B>>>, Query(query): Parameters) -> Result<Response, Problem> {
-    let (scope, secret) = site.sessions.redeem(query.get("code").map_or("", String::as_str), now())?;
+async fn readiness<B: Backend>(State(site): State<Arc<Site<B>>>) -> (StatusCode, &'static str) {
+    if site.backend.node().is_ready() {
+        (StatusCode::OK, "ready\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+    }
+}
+
+async fn sign_in<B: Backend>(
+    State(site): State<Arc<Site<B>>>,
+    Query(query): Parameters,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let (scope, secret) = site.used_codes.redeem(site.backend.node(), query.get("code").map_or("", String::as_str))?;
+    let is_tls = site.certificate.is_some() || headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     // Cookies ignore ports. The random path keeps the browser from sending this one to anything else on the host.
-    let cookie = format!(
-        "session={secret}; Path=/s/{scope}/; HttpOnly; SameSite=Strict{}",
-        if site.is_tls { "; Secure" } else { "" }
-    );
+    // With `Strict` it would be withheld after a click on another site. No page writes, so `Lax` gives nothing away.
+    let cookie =
+        format!("session={secret}; Path=/s/{scope}/; HttpOnly; SameSite=Lax{}", if is_tls { "; Secure" } else { "" });
     let case = query.get("case").and_then(|case| case.parse::<CaseId>().ok()).map(|case| case.0.to_string());
     Ok(([(header::SET_COOKIE, cookie)], Redirect::to(&format!("/s/{scope}/{}", case.unwrap_or_default())))
         .into_response())
 }
 
 fn viewer<B: Backend>(site: &Site<B>, scope: &str, headers: &HeaderMap) -> Result<Grant> {
-    let grant = site.sessions.find(scope, headers)?;
+    let grant = find_grant(site.backend.node(), scope, headers)?;
     site.backend.node().peek(|core, now| core.check_grant(&grant, Purpose::Ledger, now)).map(|()| grant)
 }
 
