@@ -83,8 +83,8 @@ impl Dialler {
         self.node.peek(|replica, _| replica.ledger().keys.identity().manifest() != connection.own.manifest())
     }
 
-    /// Gossips until the connection fails, or is due to be renewed. A stream that breaks on its way, as at a proxy's limit,
-    /// is opened again on the same connection, so that it costs no write.
+    /// Gossips until the connection fails, or is due to be renewed. A stream that breaks on its way, as at a proxy's
+    /// limit, is opened again on the same connection, so that it costs no write.
     pub async fn gossip(&self, connection: &Trusted) -> Result<()> {
         let gossiping = async {
             let mut wait = Duration::ZERO;

@@ -250,3 +250,17 @@ async fn the_database_is_reached_over_verified_tls_and_never_in_plaintext_off_lo
         "t"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn the_password_may_come_from_the_environment() {
+    let (database, mut cluster) = (Database::start(), Cluster::prepare_embedded());
+    database.sql("postgres", "ALTER ROLE test PASSWORD 'from-outside'");
+    fs::write(database.folder.path().join("data/pg_hba.conf"), "host all all 127.0.0.1/32 scram-sha-256\n").unwrap();
+    database.control("restart");
+    cluster.manager.argv.extend(["--store".into(), format!("postgres://test@{}/ledger", database.port.address())]);
+    assert!(cluster.manager.refusal_to_start().await.contains("password"));
+    cluster.manager.argv.splice(0..0, ["env", "PGPASSWORD=from-outside"].map(String::from));
+    cluster.manager.start().await;
+    assert!(!cluster.manager.log().contains("from-outside"));
+}

@@ -1,4 +1,4 @@
-//! The values that [`Key`] names: those in the index, overlaid with those that it does not hold yet.
+//! The values that a `Key` names: those in the index, overlaid with those that it does not hold yet.
 
 use std::{collections::BTreeMap, sync::Arc};
 
