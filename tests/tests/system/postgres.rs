@@ -256,6 +256,7 @@ async fn the_database_is_reached_over_verified_tls_and_never_in_plaintext_off_lo
 async fn the_password_may_come_from_the_environment() {
     let (database, mut cluster) = (Database::start(), Cluster::prepare_embedded());
     database.sql("postgres", "ALTER ROLE test PASSWORD 'from-outside'");
+    database.sql("postgres", "CHECKPOINT");
     fs::write(database.folder.path().join("data/pg_hba.conf"), "host all all 127.0.0.1/32 scram-sha-256\n").unwrap();
     database.control("restart");
     cluster.manager.argv.extend(["--store".into(), format!("postgres://test@{}/ledger", database.port.address())]);
