@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
 };
@@ -11,6 +11,7 @@ use caseledger_client::dial::DialArgs;
 use caseledger_shared::{chain::ActorId, refusal::Result};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use tokio::net::TcpSocket;
 
 use crate::{
     client::Client,
@@ -26,15 +27,21 @@ pub struct Port {
     _lock: File,
 }
 
+/// It binds and does not listen. A child that another test is starting holds a copy of the socket for a moment, and a
+/// listening one would keep the port's first user out.
+fn try_port(port: u16) -> std::io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())
+}
+
 impl Port {
     pub fn reserve() -> Self {
         let folder = std::env::temp_dir().join(format!("caseledger-test-ports-{}", rustix::process::getuid().as_raw()));
         fs::create_dir_all(&folder).unwrap();
         let take = |number: u16| {
             let lock = File::create(folder.join(number.to_string())).ok().filter(|lock| lock.try_lock().is_ok())?;
-            (number..number + 10)
-                .all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
-                .then_some(Self { number, _lock: lock })
+            (number..number + 10).all(|port| try_port(port).is_ok()).then_some(Self { number, _lock: lock })
         };
         std::iter::repeat_with(|| 10 * fastrand::u16(2000..3200)).take(10_000).find_map(take).expect("a free port")
     }
