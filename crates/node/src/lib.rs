@@ -20,6 +20,7 @@
 
 mod api;
 mod call_error;
+mod certificate;
 mod grpc;
 mod middleware;
 pub mod process;

@@ -3,12 +3,11 @@
 //! [`Listener::open`] locks the data folder, opens the log, makes the core and binds the port. [`Listener::serve`]
 //! starts the committer, waits until what the start has appended is durable, and takes calls. At a stop it drains,
 //! gives calls a moment to finish, has the core save what it must, and brings the index up to the log. `accept` takes
-//! the connections, `certificate` keeps TLS current, and `health` answers the probes.
+//! the connections, and `health` answers the probes.
 //!
 //! It leaves out the role's own flags and services, which it is given.
 
 mod accept;
-mod certificate;
 mod coalesce;
 mod health;
 
@@ -36,13 +35,13 @@ use tower_http::trace::TraceLayer;
 use self::{accept::connections, health::Health};
 use crate::{
     api::Backend,
+    certificate::Certificate,
     grpc::{LedgerService, TrustService},
     middleware::{Authenticator, Quotas, answer, not_served},
     process::{LogArgs, Stop},
     runtime::{Committer, Node, OpenCore, SharedLog, Sharing, keep_committing},
     web::{self, Site, UsedCodes},
 };
-pub(crate) use certificate::Certificate;
 pub use health::READINESS;
 
 /// What one stream may have sent that the node has not taken. With an actor's limit on streams, it bounds memory.

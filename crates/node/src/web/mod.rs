@@ -35,8 +35,8 @@ use self::{
 };
 use crate::{
     api::{Backend, Pages, get_case, list_cases},
+    certificate::Certificate,
     middleware::{Authenticator, with_safe_headers},
-    server::Certificate,
 };
 
 pub(crate) use session::{UsedCodes, issue_code};
