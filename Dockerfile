@@ -13,7 +13,9 @@ FROM debian:bookworm-slim
 # A new volume takes its owner and mode from the folder that it is mounted on.
 RUN useradd --uid 10001 --no-create-home caseledger \
     && install -d -o caseledger -g caseledger -m 700 \
-        /data /identity /manifests /keys/master /keys/manager /keys/vendor
+        /data /replicas /identity /manifests /keys/master /keys/manager /keys/vendor
+# The slim image has no certificate authorities.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/ /usr/local/bin/
 COPY docker/make-keys /usr/local/bin/
 USER 10001

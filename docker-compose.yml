@@ -59,6 +59,9 @@ services:
       replicas: 2
     environment:
       <<: *environment
+      # Each replica takes a folder of its own in the one volume. An empty one catches up by itself.
+      CASELEDGER_DATA: /replicas
+      CASELEDGER_DATA_POOL: "true"
       CASELEDGER_LISTEN: 0.0.0.0:50052
       CASELEDGER_SERVER: http://127.0.0.1:50052
       CASELEDGER_MANAGER: http://manager:50051
@@ -66,8 +69,7 @@ services:
     ports:
       - 127.0.0.1::50052
     volumes:
-      # Anonymous, so that each replica has its own. A new one catches up by itself.
-      - /data
+      - replica-data:/replicas
       - vendor-identity:/identity:ro
       - manifests:/manifests:ro
     depends_on:
@@ -80,3 +82,4 @@ volumes:
   vendor-identity:
   manifests:
   manager-data:
+  replica-data:

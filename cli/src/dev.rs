@@ -102,6 +102,7 @@ async fn start(args: &Args, stop: &Stop, nodes: &mut JoinSet<Result<()>>) -> Res
             .await
             .map_err(status_error)?;
         let replica_args = case_replica::Args {
+            data_pool: false,
             node: site.node_args(&args.log),
             listen: site.address,
             manager: vec![manager.url()],

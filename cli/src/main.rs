@@ -15,6 +15,7 @@ mod demo;
 mod dev;
 mod embargo;
 mod export;
+mod health;
 mod identity;
 mod input;
 mod invitation;
@@ -79,7 +80,7 @@ enum Command {
     Peers(node::PeersArgs),
     #[command(subcommand)]
     Node(node::Command),
-    Health(node::HealthArgs),
+    Health(health::HealthArgs),
     Check(check::Args),
     Move(moving::Args),
     #[command(subcommand)]
@@ -117,7 +118,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Verify(args) => verify::run(args),
         Command::Peers(args) => node::peers(args).await,
         Command::Node(command) => node::run(command).await,
-        Command::Health(args) => node::health(args).await,
+        Command::Health(args) => health::run(args).await,
         Command::Check(args) => check::run(args),
         Command::Move(args) => moving::run(args).await,
         Command::Recovery(command) => recovery::run(command).await,

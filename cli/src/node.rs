@@ -1,13 +1,11 @@
-//! How nodes are doing: `caseledger node`, `caseledger peers` and `caseledger health`.
+//! How nodes are doing: `caseledger node` and `caseledger peers`.
 
-use anyhow::Result;
-use caseledger_client::{all_pages, handshake::Proven};
-use caseledger_node::READINESS;
+use anyhow::{Result, ensure};
+use caseledger_client::all_pages;
 use caseledger_proto as pb;
 use caseledger_shared::{chain::ActorId, refusal::plain};
 use caseledger_views::words::{counted, short_time};
 use tonic::{Code, Status};
-use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use crate::{
     context::ServerArgs,
@@ -34,10 +32,12 @@ pub enum Command {
         #[command(flatten)]
         confirmation: Confirmation,
     },
-    /// Have a manager no longer wait for an actor after a start, since that actor runs no replica any more
+    /// Have a manager forget a replica that is gone, or all of an actor's. It then no longer waits for that actor
     Forget {
         /// The actor's URI
         actor: ActorId,
+        /// The start of one replica's id, as `caseledger peers` shows it [default: all]
+        node: Option<String>,
         #[command(flatten)]
         confirmation: Confirmation,
         #[command(flatten)]
@@ -69,14 +69,21 @@ pub async fn run(command: Command) -> Result<()> {
                 .map_err(only_at("replica"))?;
             Ok(say!("The replica follows the manager again. `caseledger export` still has the evidence.")?)
         }
-        Command::Forget { actor, confirmation, server } => {
+        Command::Forget { actor, node, confirmation, server } => {
             let client = Session::connect(&server).await?;
-            confirmation.ask(&format!(
-                "Go on without {actor}? A rollback that only its replicas could show will go unnoticed."
-            ))?;
-            let request = pb::ForgetWitnessRequest { actor: actor.to_string() };
-            let status = client.manager().forget_witness(request).await.map_err(only_at("manager"))?.into_inner();
-            if client.wants_json { json(&status) } else { recovery::show(&status) }
+            if node.is_none() {
+                confirmation.ask(&format!(
+                    "Go on without {actor}? A rollback that only its replicas could show will go unnoticed."
+                ))?;
+            }
+            ensure!(node.as_deref() != Some(""), "the replica's id is empty");
+            let request = pb::ForgetNodesRequest { actor: actor.to_string(), node: node.clone().unwrap_or_default() };
+            let status = client.manager().forget_nodes(request).await.map_err(only_at("manager"))?.into_inner();
+            match node {
+                _ if client.wants_json => json(&status),
+                Some(_) => Ok(say!("The replica is forgotten, until it links again.")?),
+                None => recovery::show(&status),
+            }
         }
     }
 }
@@ -153,30 +160,4 @@ pub async fn peers(args: PeersArgs) -> Result<()> {
         ]
     });
     Ok(table(["ACTOR", "NODE", "LINK", "HAS UP TO", "LAG", "LAST HEARD"], rows)?)
-}
-
-/// Exit 0 if a node is serving. It needs no identity
-#[derive(clap::Args)]
-pub struct HealthArgs {
-    /// Exit 0 only if it is also ready for calls: a replica must have caught up
-    #[arg(long)]
-    ready: bool,
-    #[command(flatten)]
-    server: ServerArgs,
-}
-
-pub async fn health(args: HealthArgs) -> Result<()> {
-    let config = args.server.resolve()?.config();
-    let (Proven { channel, manifest: shown }, url) = config.reach().await?;
-    let says_serving = async |service: &str| {
-        let answer = HealthClient::new(channel.clone()).check(HealthCheckRequest { service: service.into() }).await?;
-        anyhow::Ok(answer.get_ref().status() == ServingStatus::Serving)
-    };
-    if !says_serving("").await? {
-        return Err(Status::unavailable(format!("{url} is up, but cannot write, or is stopping; see its log")).into());
-    }
-    if args.ready && !says_serving(READINESS).await? {
-        return Err(Status::unavailable(format!("{url} is up, but not ready; see `caseledger node status`")).into());
-    }
-    Ok(say!("{url} is serving, as a node of {}", shown.actor)?)
 }

@@ -40,6 +40,7 @@ impl Site {
     pub fn node_args(&self, log: &LogArgs) -> NodeArgs {
         let (data, identity) = (self.data.clone(), self.identity.clone());
         NodeArgs {
+            is_pool: false,
             data,
             identity,
             tls_cert: None,

@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -90,8 +91,10 @@ def reason(error: grpc.RpcError) -> str:
 
 def transient(error: grpc.RpcError) -> bool:
     """Whether the same call, with a fresh token, may succeed."""
-    lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-    return lost or reason(error) == "TOKEN_EXPIRED"
+    codes = grpc.StatusCode
+    # A proxy or a node that resets a stream gives one of the last two.
+    lost = error.code() in (codes.UNAVAILABLE, codes.DEADLINE_EXCEEDED, codes.CANCELLED, codes.INTERNAL)
+    return lost or reason(error) in ("TOKEN_EXPIRED", "RATE_LIMITED")
 
 
 def printable(text: str) -> str:
@@ -125,11 +128,15 @@ class Client:
                     raise
             time.sleep(RETRY_PAUSE)
 
+    def genesis(self, request: GetCaseRequest) -> LedgerPosition:
+        """The position before a case's entry 0, worked out from its seed."""
+        seed = self.call(self.ledger.GetCase, request).case.seed
+        genesis = hashlib.sha256(f"{request.case_id}|{seed.published}|{seed.owner}".encode()).hexdigest()
+        return LedgerPosition(log_index=-1, entry_hash=genesis)
+
     def replay(self, case_id: str, *, follow: bool = False) -> Iterator[CaseLedgerEntry]:
         """Yields each entry from 0, checked. With `follow` it stays at the tail, and outlasts lost connections."""
-        seed = self.call(self.ledger.GetCase, GetCaseRequest(case_id=case_id)).case.seed
-        genesis = hashlib.sha256(f"{case_id}|{seed.published}|{seed.owner}".encode()).hexdigest()
-        tail = LedgerPosition(log_index=-1, entry_hash=genesis)
+        tail = self.genesis(GetCaseRequest(case_id=case_id))
         while True:
             # The hash in `after` makes a node with another history refuse, rather than go on.
             request = ReplayRequest(case_id=case_id, after=tail, follow=follow, exact=True)
@@ -183,13 +190,33 @@ def describe(entry: CaseLedgerEntry) -> str:
     return printable(f"{entry.log_index} {entry.semantic_type} {activity.get('actor')} {text}").rstrip()
 
 
-def main() -> None:
-    """The command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
+def node_options(description: str | None) -> argparse.ArgumentParser:
+    """The flags that say which node to call, and as whom."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--server", required=True, help="https://HOST:PORT, or http:// on loopback")
     parser.add_argument("--identity", required=True, type=Path, help="the folder with signing.key and manifest.json")
     parser.add_argument("--audience", required=True, help="the actor URI of the node")
     parser.add_argument("--tls-ca", type=Path, help="PEM certificates to trust instead of the usual roots")
+    return parser
+
+
+@contextmanager
+def command_client(args: argparse.Namespace) -> Iterator[Client]:
+    """A client for those flags. A failure ends the program with a message."""
+    try:
+        with connect(args.server, args.tls_ca.read_bytes() if args.tls_ca else None) as channel:
+            yield Client(channel, args.identity, args.audience)
+    except grpc.RpcError as error:
+        sys.exit(printable(f"error: {reason(error)}: {error.details()}"))
+    except (ChainError, OSError, ValueError) as error:
+        sys.exit(printable(f"error: {error}"))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def main() -> None:
+    """The command line."""
+    parser = node_options(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("replay", help="print and check a case").add_argument("case")
     commands.add_parser("follow", help="the same, and wait for more").add_argument("case")
@@ -198,22 +225,14 @@ def main() -> None:
     note.add_argument("text")
     note.add_argument("--id", default=uuid.uuid4().urn, help="the id of an earlier attempt, to retry it")
     args = parser.parse_args()
-    try:
-        with connect(args.server, args.tls_ca.read_bytes() if args.tls_ca else None) as channel:
-            client = Client(channel, args.identity, args.audience)
-            if args.command == "note":
-                print(printable(f"id {args.id}"), flush=True)  # First, so that a failed run can be retried.
-                receipt = client.note(args.case, args.text, args.id)
-                print(f"{'already' if receipt.duplicate else 'added'} at {receipt.ledger_position.log_index}")
-            else:
-                for entry in client.replay(args.case, follow=args.command == "follow"):
-                    print(describe(entry), flush=True)
-    except grpc.RpcError as error:
-        sys.exit(printable(f"error: {reason(error)}: {error.details()}"))
-    except (ChainError, OSError, ValueError) as error:
-        sys.exit(printable(f"error: {error}"))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with command_client(args) as client:
+        if args.command == "note":
+            print(printable(f"id {args.id}"), flush=True)  # First, so that a failed run can be retried.
+            receipt = client.note(args.case, args.text, args.id)
+            print(f"{'already' if receipt.duplicate else 'added'} at {receipt.ledger_position.log_index}")
+        else:
+            for entry in client.replay(args.case, follow=args.command == "follow"):
+                print(describe(entry), flush=True)
 
 
 if __name__ == "__main__":

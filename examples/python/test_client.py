@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -245,3 +246,34 @@ def test_plaintext_is_refused_off_loopback(monkeypatch: pytest.MonkeyPatch, serv
     monkeypatch.setattr(grpc, "insecure_channel", Mock(side_effect=AssertionError("it dialled")))
     with pytest.raises(ValueError, match="https"):
         connect(server)
+
+
+def test_a_mirror_has_each_entry_once_after_it_and_the_node_have_been_killed(
+    manager: Manager, client: Client, case: str
+) -> None:
+    script = str(Path(__file__).with_name("mirror.py"))
+    command = [sys.executable, script, "--server", manager.url, "--identity", "vendor", "--audience", MANAGER, "copy"]
+
+    def copied() -> list[tuple[str, int, str]]:
+        with closing(sqlite3.connect(manager.folder / "copy")) as database:
+            return sorted(database.execute("SELECT case_id, log_index, entry_hash FROM entries"))
+
+    manager.run(*command).check_returncode()
+    assert len(copied()) == 1
+    assert (manager.folder / "copy").stat().st_mode & 0o077 == 0
+    later = client.call(client.ledger.CreateCase, CreateCaseRequest(name="later", id="urn:test:0")).case.seed.case_id
+    with subprocess.Popen([*command, "--follow"], cwd=manager.folder, env=manager.env) as follower:
+        try:
+            client.note(case, "before the restart", "urn:test:1")
+            wait_until(lambda: len(copied()) == 3)
+            manager.kill()
+            manager.start()
+            client.note(later, "after the restart", "urn:test:2")
+            wait_until(lambda: len(copied()) == 4)
+            client.note(later, "as the mirror is killed", "urn:test:3")
+        finally:
+            follower.kill()
+    manager.run(*command).check_returncode()
+    entries = [entry for each in (case, later) for entry in client.replay(each)]
+    assert copied() == sorted((entry.case_id, entry.log_index, entry.entry_hash) for entry in entries)
+    assert len(entries) == 5

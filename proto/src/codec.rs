@@ -56,11 +56,15 @@ impl<E, D: Message + Default + 'static, const IS_BOUNDED: bool> Decoder for Code
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<D>, Status> {
-        // A packed message is only copied here. Its items are bounded one by one, as they are taken.
-        let is_bounded = IS_BOUNDED && TypeId::of::<D>() != TypeId::of::<Packed>();
         // Tonic's buffer is in one piece.
-        let message = if is_bounded { decode_bounded(buffer.chunk()) } else { decode(buffer.chunk()) };
+        let message = if IS_BOUNDED { decode_at_node(buffer.chunk()) } else { decode(buffer.chunk()) };
         buffer.advance(buffer.remaining());
         message.map(Some)
     }
+}
+
+/// Decodes one message as [`NodeCodec`] does.
+pub fn decode_at_node<D: Message + Default + 'static>(bytes: &[u8]) -> Result<D, Status> {
+    // A packed message is only copied here. Its items are bounded one by one, as they are taken.
+    if TypeId::of::<D>() == TypeId::of::<Packed>() { decode(bytes) } else { decode_bounded(bytes) }
 }

@@ -2,28 +2,34 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use caseledger_client::{
     dial::{Authorized, redial_waits, status_error},
     handshake::Proven,
+    socket::Received,
 };
-use caseledger_ledger::{Core, LogOnce};
-use caseledger_node::{CallError, Node, converse};
-use caseledger_proto::{convert::refusal_of, node::trust_client::TrustClient};
+use caseledger_ledger::{Core, End, LogOnce};
+use caseledger_node::{CallError, Gossiper, Node};
+use caseledger_proto::{
+    convert::refusal_of,
+    node::trust_client::TrustClient,
+    version::{state_version, takes_summaries},
+};
 use caseledger_shared::{
     chain::ActorId,
     identity::{Identity, Manifest},
     refusal::Reason,
     timing::REOPEN_GOSSIP,
 };
+use futures_util::TryStreamExt;
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, transport::Endpoint};
+use tonic::{Request, Status, transport::Endpoint};
 
-use crate::core::Replica;
+use crate::{core::Replica, tally::Tally};
 
 pub struct Dialler {
     pub node: Arc<Node<Replica>>,
@@ -37,6 +43,7 @@ pub struct Trusted {
     pub channel: Authorized,
     /// The identity whose token the connection carries.
     pub own: Identity,
+    pub received: Received,
     peer: Manifest,
 }
 
@@ -75,7 +82,12 @@ impl Dialler {
             self.node.peek(|replica, _| replica.ledger().keys.may_sign()),
             "this node's own manifest has been superseded or revoked"
         );
-        Ok(Trusted { channel: other.authorize(&own, self.token_lifetime)?, own, peer: other.manifest })
+        Ok(Trusted {
+            channel: other.authorize(&own, self.token_lifetime)?,
+            own,
+            received: other.received,
+            peer: other.manifest,
+        })
     }
 
     pub async fn has_rotated_since(&self, connection: &Trusted) -> bool {
@@ -89,25 +101,49 @@ impl Dialler {
         let gossiping = async {
             let mut wait = Duration::ZERO;
             loop {
-                let (outgoing, sent) = mpsc::channel(1);
-                let incoming = TrustClient::new(connection.channel.clone())
-                    .gossip(ReceiverStream::new(sent))
-                    .await
-                    .map_err(new_token_error)?;
-                let cause =
-                    match converse(self.node.clone(), &connection.peer, incoming.into_inner(), outgoing, |batch| batch)
-                        .await
-                    {
-                        Err(CallError(status)) if refusal_of(&status).is_none() => status_error(status),
-                        Err(CallError(status)) => return Err(status_error(status)),
-                        Ok(()) => bail!("the other node ended the gossip"),
-                    };
+                let tally = Tally::new();
+                let cause = match self.gossip_once(connection, &tally).await? {
+                    status if refusal_of(&status).is_none() => status_error(status),
+                    refusal => return Err(status_error(refusal)),
+                };
+                let warning = format!(
+                    "the gossip with {} has broken {tally}, and is opened again: {cause}",
+                    connection.peer.actor
+                );
+                // If the whole connection has gone, the link says so meanwhile.
                 wait = REOPEN_GOSSIP.after(wait);
                 sleep(wait).await;
-                tracing::warn!("the gossip with {} has broken, and is opened again: {cause}", connection.peer.actor);
+                tracing::warn!("{warning}");
             }
         };
         timeout(self.token_lifetime.mul_f32(0.8), gossiping).await.unwrap_or(Ok(()))
+    }
+
+    /// Returns why the stream has ended, if it could be opened.
+    async fn gossip_once(&self, connection: &Trusted, tally: &Tally) -> Result<Status> {
+        let (outgoing, sent) = mpsc::channel(1);
+        let mut request = Request::new(ReceiverStream::new(sent));
+        state_version(request.metadata_mut());
+        let response = TrustClient::new(connection.channel.clone()).gossip(request).await;
+        let (headers, mut incoming, _) = response.map_err(new_token_error)?.into_parts();
+        let gossiper =
+            Gossiper::open(self.node.clone(), &connection.peer, takes_summaries(&headers).then_some(End::Dialler));
+        let sending = gossiper.clone().batches().try_for_each(async |batch| {
+            // If the stream has gone, the receiving side learns why.
+            _ = outgoing.send(tally.count(batch)).await;
+            Ok(())
+        });
+        let receiving = async {
+            while let Some(batch) = incoming.message().await? {
+                gossiper.receive(batch).await?;
+            }
+            Ok(())
+        };
+        let ended: Result<(), CallError> = tokio::select! {
+        ended = sending => ended,
+        ended = receiving => ended,
+        };
+        ended.err().map(|CallError(status)| status).context("the other node ended the gossip")
     }
 
     /// Keeps a gossip connection to another actor's replica, once this one shares a case with it.

@@ -7,6 +7,7 @@ use crate::{
     chain::{ActorId, CaseId, Entry, NodeId, Position, Seed, Standing, Time},
     identity::{SecretKey, UncheckedManifest, UncheckedValidation},
     refusal::{Refusal, Result},
+    summary::{Differences, Summary},
 };
 
 /// Keeps one batch from holding a node's lock for long, and its results inside one message.
@@ -73,6 +74,8 @@ pub struct Hello {
     pub head_tokens: Vec<HeadToken>,
     /// The replica's wall clock. One that leaves it out is sent neither head tokens nor the manager's clock.
     pub clock: Option<Time>,
+    /// Of its tails. With one, it opens with Reads only once it has been told the differences.
+    pub summary: Option<Summary>,
 }
 
 impl Hello {
@@ -117,6 +120,10 @@ pub enum ToManager {
     Offer(Box<Entry>),
     /// The replica's wall clock, in answer to the manager's.
     Clock(Time),
+    /// The fine one, if the manager has asked for it.
+    Summary(Summary),
+    /// After the differences: this many opening Reads follow.
+    OpeningReads(u32),
 }
 
 impl ToManager {
@@ -162,6 +169,19 @@ pub enum ToReplica<Entries = Announced> {
     HeadToken(HeadToken),
     /// The time that the manager believes.
     Clock(Time),
+    Differences(Differences),
+    Progress(LinkProgress),
+}
+
+/// How far the manager has got with one link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkProgress {
+    /// The entries that the replica may see and has not acknowledged.
+    pub lag: u64,
+    /// All that it lacked when the link opened has been sent before this.
+    pub is_caught_up: bool,
+    /// The manager serves nobody for now.
+    pub is_paused: bool,
 }
 
 /// An entry whose hash recomputes, or the case and the fault of one that does not.
@@ -175,4 +195,7 @@ pub enum Gossip {
     Manifests(Vec<UncheckedManifest>),
     /// Asks again for the validations of a case, which came before its entries.
     Want(CaseId),
+    /// Of the validations of the shared cases, from the node that has dialled.
+    Summary(Summary),
+    Differences(Differences),
 }

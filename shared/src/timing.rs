@@ -51,8 +51,18 @@ pub const REDIAL: Backoff = Backoff { first: millis(25), longest: millis(500) };
 pub const NEXT_ADDRESS_WAIT: Duration = millis(500);
 /// Before a gossip stream that has broken is opened again.
 pub const REOPEN_GOSSIP: Backoff = Backoff { first: millis(250), longest: seconds(10) };
-/// How often an idle connection is pinged. A peer that misses a ping for twice this long is taken for dead.
-pub const KEEPALIVE: Duration = seconds(5);
+/// A connection that has been silent for this long is pinged.
+pub const KEEPALIVE: Duration = seconds(15);
+/// A caller gives up a connection that has brought no byte for this long, and a node one whose bytes are not taken. A
+/// ping's answer may wait behind data, so that is not what counts.
+pub const SILENCE_MAX: Duration = seconds(30);
+/// All that can be on its way at once has arrived within this time, even on the slowest link.
+pub const TRANSFER_MAX: Duration = seconds(900);
+
+/// How long this many bytes take on the slowest link that is supported: 128 kbit/s, less the protocols' share.
+pub const fn on_slowest_link(bytes: usize) -> Duration {
+    millis(bytes as u64 / 12)
+}
 
 // The manager's end of a link.
 
@@ -60,6 +70,12 @@ pub const KEEPALIVE: Duration = seconds(5);
 pub const RESEND: Backoff = Backoff { first: seconds(2), longest: seconds(600) };
 /// A seed is sent again until the replica acknowledges it, since a replica that lacks the case cannot ask for it.
 pub const RESEND_SEED: Backoff = Backoff { first: seconds(30), longest: seconds(600) };
+/// A lost last entry leaves no gap to notice, so a replica that has not acknowledged it is asked, ever more rarely.
+pub const PROMPT: Backoff = Backoff { first: seconds(5), longest: seconds(600) };
+/// A replica is told that the manager serves nobody once its link has waited this long for the gate.
+pub const GATE_PATIENCE: Duration = seconds(2);
+/// A node that has had no link for this long is forgotten.
+pub const NODE_MEMORY: Duration = seconds(30 * 86_400);
 /// A node is re-seeded in one case at most this often.
 pub const RESEED_INTERVAL: Duration = seconds(30);
 /// A link that was full counts as backed up for this long. What it says meanwhile may be old.
@@ -73,13 +89,18 @@ pub const HEARTBEAT_INTERVAL: Duration = seconds(5);
 
 /// Progress is acknowledged this long after it began, so a busy case costs two Reads a second.
 pub const ACKNOWLEDGE_DELAY: Duration = millis(500);
-/// A lost last entry leaves no gap to notice, so a quiet case is asked about, ever more rarely.
-pub const QUIET_READ: Backoff = Backoff { first: seconds(5), longest: seconds(3600) };
+/// A Read is repeated, ever more rarely, until the manager has answered that the replica is at the tail.
+pub const REPEAT_READ: Backoff = Backoff { first: seconds(5), longest: seconds(3600) };
 /// Between the Rejects for one gap.
 pub const REJECT: Backoff = Backoff { first: millis(2100), longest: seconds(60) };
 /// A gap that nothing has shown for this long may have come from a false entry, and is forgotten.
 pub const GAP_MEMORY: Duration = seconds(600);
-/// Forwarded acts that have had no answer for this long are given up, so that they cannot hold up the others.
+/// A link that has brought no byte for this long is dialled again.
+pub const LINK_SILENCE_MAX: Duration = seconds(12);
+/// While a caller waits for a manager that has been silent for this long, the replica tries its next one.
+pub const NEXT_MANAGER_WAIT: Duration = seconds(3);
+/// A write is given up after this long with neither its answer nor data on the link, besides the time that it takes to
+/// send.
 pub const ANSWER_WAIT_MAX: Duration = seconds(30);
 
 // A manager's start, and its clock.
@@ -110,6 +131,9 @@ const _: () = {
     assert!(DIAL_TIMEOUT.as_millis() + longest_redial <= REBUTTAL_WAIT.as_millis());
     assert!(REBUTTAL_WAIT.as_millis() <= REDIAL_WAIT.as_millis());
     assert!(2 * longest_redial <= FAILOVER_WAIT.as_millis());
+    // A proxy that answers a ping must not pass for the manager behind it.
+    assert!(2 * HEARTBEAT_INTERVAL.as_millis() < LINK_SILENCE_MAX.as_millis());
+    assert!(LINK_SILENCE_MAX.as_millis() < KEEPALIVE.as_millis());
     // Every witness states its clock again while a jump is being doubted.
     assert!(HEARTBEAT_INTERVAL.as_millis() < JUMP_LASTS.as_millis());
 };

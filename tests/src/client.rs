@@ -6,7 +6,7 @@ use caseledger_proto::{
     replica_client::ReplicaClient, submit_request::Body, submit_result::Outcome, trust_client::TrustClient,
 };
 use caseledger_shared::{chain::Position, refusal::Result};
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tonic::{Code, Status, transport::Channel};
 use tonic_types::StatusExt;
@@ -86,6 +86,15 @@ impl Client {
 
     pub async fn create(&self, name: &str) -> String {
         self.try_create(pb::CreateCaseRequest { name: name.into(), ..Default::default() }).await.unwrap()
+    }
+
+    /// Creates many cases, and returns each as it then stands.
+    pub async fn create_many(&self, count: usize) -> Vec<pb::Case> {
+        let create = async |number| {
+            let request = pb::CreateCaseRequest { name: format!("case {number}"), ..Default::default() };
+            self.ledger().create_case(request).await.unwrap().into_inner().case.unwrap()
+        };
+        futures_util::stream::iter(0..count).map(create).buffered(64).collect().await
     }
 
     pub fn request(case: &str, activity: &impl ToString) -> pb::SubmitRequest {

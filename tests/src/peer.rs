@@ -95,6 +95,8 @@ impl Peer {
             Down::Reseed(_) => "reseed".into(),
             Down::HeadToken(_) => "head token".into(),
             Down::Clock(_) => "clock".into(),
+            Down::Differences(_) => "differences".into(),
+            Down::Progress(_) => "progress".into(),
             Down::Results(results) => match &results.results[0].outcome {
                 Some(pb::submit_result::Outcome::Receipt(receipt)) => format!("receipt {:?}", receipt.standing()),
                 refusal => format!("{refusal:?}"),

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use caseledger_proto::ledger_client::LedgerClient;
 use caseledger_shared::{chain::ActorId, identity::Identity};
 use tokio::time::sleep;
-use tonic::Status;
+use tonic::{Status, transport::Endpoint};
 
 use crate::{
     batcher::Batcher,
@@ -39,9 +39,14 @@ pub struct Config {
 impl Config {
     /// The first of the servers that answers, and its URL. No token is sent.
     pub async fn reach(&self) -> Result<(Proven, &str)> {
+        self.reach_with(DialArgs::endpoint).await
+    }
+
+    /// Like [`Config::reach`], with another way to make a URL's endpoint.
+    pub async fn reach_with(&self, endpoint: fn(&DialArgs, &str) -> Result<Endpoint>) -> Result<(Proven, &str)> {
         let mut failures = Vec::new();
         for url in &self.servers {
-            match Proven::connect(&self.dial.endpoint(url)?).await {
+            match Proven::connect(&endpoint(&self.dial, url)?).await {
                 Ok(node) => return Ok((node, url)),
                 Err(failure) => failures.push(format!("{failure:#}")),
             }

@@ -1,12 +1,12 @@
 //! Endpoints, tokens on calls, and the waits between attempts.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{error::Error, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use caseledger_shared::{
     refusal::{plain, quote},
-    timing::{DIAL_TIMEOUT, KEEPALIVE, REDIAL},
+    timing::{DIAL_TIMEOUT, KEEPALIVE, REDIAL, TRANSFER_MAX},
 };
 use http::Uri;
 use tonic::{
@@ -46,7 +46,8 @@ impl DialArgs {
             .initial_connection_window_size(4 * WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
             .http2_keep_alive_interval(KEEPALIVE)
-            .keep_alive_timeout(2 * KEEPALIVE);
+            .keep_alive_while_idle(true)
+            .keep_alive_timeout(TRANSFER_MAX);
         if !is_tls {
             ensure!(
                 self.plaintext || is_loopback(&host),
@@ -70,13 +71,19 @@ pub fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
-pub(crate) fn host(uri: &Uri) -> &str {
+pub fn host(uri: &Uri) -> &str {
     uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 /// Another node's status as an error that is safe to log or print.
 pub fn status_error(status: Status) -> anyhow::Error {
-    anyhow!("{}", plain(&status.message()[..status.message().floor_char_boundary(1000)]))
+    // The transport's own failures have their cause beneath the message.
+    let cause = std::iter::successors(status.source(), |error| (*error).source()).last().map(ToString::to_string);
+    let text = match cause.filter(|cause| !status.message().contains(cause)) {
+        Some(cause) => format!("{}: {cause}", status.message()),
+        None => status.message().into(),
+    };
+    anyhow!("{}", plain(&text[..text.floor_char_boundary(1000)]))
 }
 
 /// The waits between attempts to dial.

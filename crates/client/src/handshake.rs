@@ -25,6 +25,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{
     dial::{Authorized, authorized, host, status_error},
+    socket::{Received, Socket},
     system::{now, random},
 };
 
@@ -37,6 +38,7 @@ pub const PROOF_HEADER: &str = "caseledger-proof";
 pub struct Proven {
     pub channel: Channel,
     pub manifest: Manifest,
+    pub received: Received,
 }
 
 impl Proven {
@@ -66,8 +68,8 @@ impl Proven {
     }
 
     async fn greet(endpoint: &Endpoint, address: SocketAddr) -> Result<Self> {
-        let socket = TcpStream::connect(address).await?;
-        socket.set_nodelay(true)?;
+        let socket = Socket::new(TcpStream::connect(address).await?)?.failing_on_silence();
+        let received = socket.received();
         let mut socket = Some(TokioIo::new(socket));
         let once = tower::service_fn(move |_| {
             std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::ConnectionReset)))
@@ -85,7 +87,7 @@ impl Proven {
             manifest.answered_challenge(&nonce, &header(PROOF_HEADER)?.parse()?),
             "it cannot prove the key that it shows"
         );
-        Ok(Self { channel, manifest })
+        Ok(Self { channel, manifest, received })
     }
 
     /// Shows the node a manifest that it may not have yet. Returns a newer one of the same master, if the node tells of

@@ -24,6 +24,7 @@ pub mod dial;
 pub mod files;
 pub mod handshake;
 mod replay;
+pub mod socket;
 pub mod system;
 
 pub use client::{Client, Target, all_pages, is_passing};

@@ -49,8 +49,16 @@ pub trait Core: Send + 'static {
     /// The key that must have signed the actor's token, if the node serves the actor at all.
     fn key_of(&self, actor: &ActorId, purpose: Purpose) -> Result<PublicKey>;
 
-    /// Does whatever has come due. Call it at every [`caseledger_shared::timing::TICK`].
+    /// Looks at what has come due. Call it at every [`caseledger_shared::timing::TICK`], and then [`Core::work`].
     fn tick(&mut self, now: Now) -> Result<()>;
+
+    /// Does one slice of the long jobs. Returns whether more may be left, in which case call it again.
+    fn work(&mut self, now: Now) -> Result<bool>;
+
+    /// Does a tick that has nothing to append, or else returns false. It spares a node on a shared log the writer lease.
+    fn tick_if_idle(&mut self, _now: Now) -> bool {
+        false
+    }
 
     fn measures(&mut self) -> Vec<Measure>;
 

@@ -257,6 +257,10 @@ impl Keys {
         std::mem::take(&mut self.changed_masters)
     }
 
+    pub fn has_changed_masters(&self) -> bool {
+        !self.changed_masters.is_empty()
+    }
+
     pub(crate) fn take_new_revocations(&mut self) -> Vec<Manifest> {
         std::mem::take(&mut self.new_revocations)
     }

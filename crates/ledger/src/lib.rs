@@ -41,7 +41,7 @@ mod waker_slot;
 
 pub use clock::{Belief, Purpose, clocks_agree};
 pub use forks::Forks;
-pub use gossip::{Connections, LinkId, Prefiltered, Verified};
+pub use gossip::{Connections, End, LinkId, Prefiltered, Verified};
 pub use keys::{Disclosure, Keys, Setup};
 pub use ledger::{Ledger, service_of};
 pub use log_once::LogOnce;
@@ -50,8 +50,8 @@ pub use reader::Reader;
 pub use repair_requests::{FETCHES_PER_TICK, RepairRequests};
 pub use scheduler::SigningScheduler;
 pub use store::{
-    Absorbed, Case, CaseStore, Change, Checkpoint, Damage, Findings, Incomplete, ReadPlan, Repaired, RetryKey,
-    SetAside, Tuning, Unfiltered, disk_failure, mentioned_entries, unless_damaged,
+    Absorbed, Case, CaseStore, CaseWalk, Change, Checkpoint, ColdCases, Damage, Findings, Incomplete, ReadPlan,
+    Repaired, RetryKey, SetAside, Slice, Tuning, Unfiltered, disk_failure, mentioned_entries, unless_damaged,
 };
 pub use validations::{Signed, Validations};
 pub use view::{CaseView, Invitations};

@@ -14,8 +14,9 @@ use caseledger_shared::{
 
 use crate::{
     core::{Core, Health, Measure},
-    gossip::{LinkId, Prefiltered, may_know_of},
+    gossip::{End, LinkId, Prefiltered, may_know_of},
     ledger::Ledger,
+    store::ColdCases,
     view::{CaseView, Invitations},
 };
 
@@ -76,6 +77,16 @@ impl<'a, C: Core> Reader<'a, C> {
         self.0.health()
     }
 
+    /// See [`Core::tick_if_idle`].
+    pub fn tick_if_idle(&mut self, now: Now) -> bool {
+        self.0.tick_if_idle(now)
+    }
+
+    /// See [`crate::CaseStore::take_in`].
+    pub fn take_in(&mut self, cases: &mut ColdCases) {
+        self.0.ledger_mut().store.take_in(cases);
+    }
+
     pub fn measures(&mut self) -> Vec<Measure> {
         self.0.measures()
     }
@@ -92,10 +103,10 @@ impl<'a, C: Core> Reader<'a, C> {
         may_know_of(store, keys, peer, keys.actor())
     }
 
-    /// `peer` is the manifest whose key the other end has proved.
-    pub fn open_gossip(&mut self, link: LinkId, peer: &Manifest) {
+    /// `peer` is the manifest whose key the other end has proved. `end` is this node's, if the peer takes summaries.
+    pub fn open_gossip(&mut self, link: LinkId, peer: &Manifest, end: Option<End>) {
         let ledger = self.0.ledger_mut();
-        ledger.gossip.open(&ledger.keys, link, peer);
+        ledger.gossip.open(&ledger.keys, link, peer, end);
     }
 
     pub fn close_gossip(&mut self, link: LinkId) {
@@ -109,9 +120,9 @@ impl<'a, C: Core> Reader<'a, C> {
     }
 
     /// What to send next on a gossip connection. An error ends the connection.
-    pub fn poll_gossip(&mut self, link: LinkId, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
+    pub fn poll_gossip(&mut self, link: LinkId, now: Now, waker: &Waker) -> Poll<Result<Vec<Gossip>>> {
         let is_serving = self.0.check_serving().is_ok();
         let Ledger { store, keys, gossip, .. } = self.0.ledger_mut();
-        gossip.poll(store, keys, link, is_serving, waker)
+        gossip.poll(store, keys, link, is_serving, now, waker)
     }
 }

@@ -45,6 +45,8 @@ pub enum Key<'a> {
     Actor(&'a ActorId),
     /// The position that a node, or an actor with no node, has acknowledged.
     Peer(CaseId, &'a ActorId, Option<NodeId>),
+    /// A replica that has linked, and when it was last known to have a link.
+    Node(&'a ActorId, NodeId),
     /// The last time that a manager believed.
     BelievedTime,
     /// A manager doubts its clock. Another on the same database answers with the time that it believes.
@@ -61,6 +63,8 @@ pub enum Key<'a> {
     Witness(&'a ActorId),
     /// A witness that has not vouched for the log since the last start.
     Awaited(&'a ActorId),
+    /// An actor whose revocation, new master or new policy some of its cases do not show yet.
+    Unrecorded(&'a ActorId),
     /// The manager has signed two histories of the case.
     OwnFork(CaseId),
     /// Why the manager is in recovery.
@@ -83,6 +87,10 @@ pub enum Key<'a> {
     MemberById(&'a ActorId, CaseId),
     /// Index only: an actor's cases, by name.
     MemberByName(&'a ActorId, &'a str, CaseId),
+    /// Index only: the cases in which an actor has something to answer or to be told, newest first.
+    Asked(&'a ActorId, Time, CaseId),
+    /// Index only: a case's state after an entry that cut someone off. It is not JSON.
+    PastState(CaseId, i32),
     /// Index only: a run of entries that was taken off the chain.
     SetAside(CaseId, u32),
     /// Index only: where some of those entries lie.
@@ -108,6 +116,8 @@ impl Kind {
             Self::HeadToken => "head-token",
             Self::Actor => "actor/",
             Self::Peer => "peer/",
+            Self::Node => "node/",
+            Self::Unrecorded => "unrecorded/",
             Self::BelievedTime => "believed-time",
             Self::TimeWanted => "time-wanted",
             Self::TokenEpoch => "token-epoch",
@@ -127,6 +137,8 @@ impl Kind {
             Self::MemberByAge => "member/",
             Self::MemberById => "member-id/",
             Self::MemberByName => "member-name/",
+            Self::Asked => "asked/",
+            Self::PastState => "past-state/",
             Self::SetAside => "aside/",
             Self::SetAsidePage => "aside-page/",
         }
@@ -165,14 +177,17 @@ impl fmt::Display for Key<'_> {
             | Self::Missing(case)
             | Self::Expiry(case) => write!(f, "{case}"),
             Self::Evidence(case, fork, page) => write!(f, "{case}/{fork:08x}{page:08x}"),
-            Self::Actor(actor) | Self::Witness(actor) | Self::Awaited(actor) => write!(f, "{actor}"),
+            Self::Actor(actor) | Self::Witness(actor) | Self::Awaited(actor) | Self::Unrecorded(actor) => {
+                write!(f, "{actor}")
+            }
             Self::Peer(case, actor, node) => {
                 write!(f, "{case}/{actor} {}", node.map(|node| node.to_string()).unwrap_or_default())
             }
             Self::RetiredEpoch(id) => write!(f, "{id}"),
-            Self::Reported(actor, node) => write!(f, "{actor} {node}"),
+            Self::Reported(actor, node) | Self::Node(actor, node) => write!(f, "{actor} {node}"),
             Self::Claim(case, actor, node) => write!(f, "{case}/{actor} {node}"),
-            Self::MemberByAge(actor, published, case) => {
+            Self::PastState(case, index) => write!(f, "{case}/{}", newest_first(*index)),
+            Self::MemberByAge(actor, published, case) | Self::Asked(actor, published, case) => {
                 write!(f, "{actor} {:016x}{}", i64::MAX - published.0, case.0.simple())
             }
             Self::MemberById(actor, case) => write!(f, "{actor} {}.", case.0),
@@ -181,6 +196,11 @@ impl fmt::Display for Key<'_> {
             Self::SetAsidePage(case, generation, first) => write!(f, "{case}/{generation:08x}{first:08x}"),
         }
     }
+}
+
+/// An index, spelled so that later ones sort first.
+pub(crate) fn newest_first(index: i32) -> String {
+    format!("{:08x}", i32::MAX - index)
 }
 
 fn name_hash(name: &str) -> String {
@@ -207,6 +227,14 @@ impl Prefix {
     /// No URI has a space, so one actor's names never start with another's.
     pub(crate) fn cases_of(actor: &ActorId) -> Self {
         Self(format!("{}{actor} ", Kind::MemberByAge.prefix()))
+    }
+
+    pub(crate) fn cases_asking(actor: &ActorId) -> Self {
+        Self(format!("{}{actor} ", Kind::Asked.prefix()))
+    }
+
+    pub fn nodes_of(actor: &ActorId) -> Self {
+        Self(format!("{}{actor} ", Kind::Node.prefix()))
     }
 
     pub(crate) fn cases_with_id(actor: &ActorId, start: &str) -> Self {

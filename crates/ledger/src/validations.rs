@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     keys::Keys,
     schema::{Key, Kind, Prefix},
-    store::{Case, CaseStore, unless_damaged},
+    store::{Case, CaseStore, unless_damaged, work},
 };
 
 /// How far a case is signed, as far as one caller may see it.
@@ -34,6 +34,13 @@ pub(crate) enum Fit {
 /// A validation shows its position, and that its master is in the case.
 pub(crate) fn may_see(case: &Case, cut_off: Position, validation: &Validation) -> bool {
     validation.index() <= cut_off.index && case.state.has_validated_with(&validation.master_key, cut_off.index)
+}
+
+/// Whether a participant that may not see this validation gets this node's signature on its cut-off.
+pub(crate) fn signs_cut_off_in_place_of(keys: &Keys, validation: &Validation) -> bool {
+    keys.disclosure().signs_cut_offs
+        && validation.master_key == keys.identity().manifest().master_key
+        && keys.may_sign()
 }
 
 /// The validations that a store holds. A *validation* is one master's latest.
@@ -146,10 +153,8 @@ impl<'a> Validations<'a> {
         for validation in self.validations(id)? {
             if self.store.case(id)?.is_some_and(|case| may_see(case, cut_off, &validation)) {
                 visible.push(self.paired(validation)?);
-            } else if self.keys.disclosure().signs_cut_offs
-                && validation.master_key == self.keys.identity().manifest().master_key
-                && self.keys.may_sign()
-            {
+            } else if signs_cut_off_in_place_of(self.keys, &validation) {
+                self.store.count_work(work::SIGNATURE);
                 visible.push(self.paired(self.keys.identity().validate(&seed, cut_off))?);
             }
         }

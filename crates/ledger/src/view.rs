@@ -80,6 +80,12 @@ impl<'a> CaseView<'a> {
         self.cut_off
     }
 
+    /// Whether the cut-off moves with the tail.
+    pub fn is_active(&mut self) -> Result<bool> {
+        let actor = self.actor;
+        Ok(self.whole()?.state.participant(actor).is_some_and(Participant::is_active))
+    }
+
     /// Changes whenever entries of the case are set aside.
     pub fn generation(&self) -> u32 {
         self.generation
@@ -96,11 +102,12 @@ impl<'a> CaseView<'a> {
     /// Shows `look` the case's state as it was at the cut-off.
     pub fn with_state<T>(&mut self, look: impl FnOnce(&CaseState) -> T) -> Result<T> {
         let cut_off = self.cut_off.index;
-        let present = &self.whole()?.state;
+        let present = self.whole()?.state.clone();
+        self.store.count_work((present.participants.len() + present.reports.len()) as u64);
         if present.milestones.last().is_none_or(|last| *last <= cut_off) {
-            return Ok(look(present));
+            return Ok(look(&present));
         }
-        Ok(look(&*self.store.state_at(self.case, cut_off)?))
+        Ok(look(&self.store.shown_state_at(self.case, cut_off)?))
     }
 
     /// When the embargo that binds the actor ends. An inactive participant is told this from past its cut-off.
@@ -158,8 +165,7 @@ impl<'a> CaseView<'a> {
 
     /// The validators that have not signed the last entry. Only an active participant is told of them.
     pub fn awaited_validators(&mut self) -> Result<Vec<ActorId>> {
-        let actor = self.actor;
-        if !self.whole()?.state.participant(actor).is_some_and(Participant::is_active) {
+        if !self.is_active()? {
             return Ok(Vec::new());
         }
         Validations::new(self.store, self.keys).awaited(self.case)

@@ -28,6 +28,8 @@ fn the_names_are_those_of_the_log_format() {
         (Key::Actor(actor), "actor/https://a.example".into()),
         (Key::Peer(case, actor, None), format!("peer/{case}/https://a.example ")),
         (Key::Peer(case, actor, Some(node)), format!("peer/{case}/https://a.example {node}")),
+        (Key::Node(actor, node), format!("node/https://a.example {node}")),
+        (Key::Unrecorded(actor), "unrecorded/https://a.example".into()),
         (Key::Recovery, "recovery".into()),
         (Key::CatchingUp, "catching-up".into()),
         (Key::Released, "released".into()),

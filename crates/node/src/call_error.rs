@@ -1,6 +1,6 @@
 //! How a call ends: with an answer, a refusal, or a failure of the transport. Refusals are counted here.
 
-use std::{pin::Pin, sync::LazyLock};
+use std::sync::LazyLock;
 
 use caseledger_proto::{MESSAGE_BYTES_MAX, TOO_MANY_PARTS, convert::to_status};
 use caseledger_shared::{
@@ -8,7 +8,7 @@ use caseledger_shared::{
     refusal,
     refusal::{Reason, Refusal, Result},
 };
-use futures_util::{Stream, TryStreamExt};
+
 use prometheus::{IntCounterVec, Opts};
 use tonic::{Code, Response, Status, body::Body};
 
@@ -46,18 +46,9 @@ impl From<Status> for CallError {
 
 pub type Answer<T> = Result<Response<T>, Status>;
 
-pub type ResponseStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
-
 /// The whole of a unary handler.
 pub async fn respond<T>(work: impl Future<Output = Result<T, CallError>>) -> Answer<T> {
     work.await.map(Response::new).map_err(|error| error.0)
-}
-
-/// The whole of a streaming handler.
-pub fn respond_with_stream<T>(
-    items: impl Stream<Item = Result<T, CallError>> + Send + 'static,
-) -> Answer<ResponseStream<T>> {
-    Ok(Response::new(Box::pin(items.map_err(|error| error.0))))
 }
 
 pub(crate) fn too_large(bytes_max: usize) -> Refusal {

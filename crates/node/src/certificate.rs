@@ -68,28 +68,23 @@ impl Certificate {
     }
 
     pub async fn keep_current(&self) {
-        let mut last_failure = LogOnce::default();
-        let mut has_just_failed = false;
+        let mut failure = LogOnce::default();
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;
-            let loaded = read(&self.chain_file, &self.key_file).map_err(|failure| format!("{failure:#}"));
-            let had_failed = std::mem::replace(&mut has_just_failed, loaded.is_err());
-            match loaded {
-                Ok(loaded) => {
-                    last_failure.clear();
-                    let mut current = self.current.lock();
-                    if current.key.cert != loaded.key.cert {
-                        *current = loaded;
-                        tracing::info!("now using the renewed certificate");
-                    }
-                }
-                // Files that do not fit each other only once are half-way through being replaced.
-                Err(failure) if had_failed && last_failure.is_new(&failure) => {
-                    tracing::error!("the certificate's files cannot be used, so the last one stays: {failure}");
-                }
-                Err(_) => {}
+            if let Some(failure) = failure.if_lasting(self.reload()) {
+                tracing::error!("the certificate's files cannot be used, so the last one stays: {failure}");
             }
         }
+    }
+
+    fn reload(&self) -> Result<()> {
+        let loaded = read(&self.chain_file, &self.key_file)?;
+        let mut current = self.current.lock();
+        if current.key.cert != loaded.key.cert {
+            *current = loaded;
+            tracing::info!("now using the renewed certificate");
+        }
+        Ok(())
     }
 }
 

@@ -4,11 +4,12 @@
 //!
 //! | Folder | Does |
 //! |---|---|
+//! | `transport` | Takes connections, and moves messages within the node's memory budget |
 //! | `runtime` | Holds the core behind one lock, makes its log durable, and holds results back until it is |
 //! | `api` | Answers a known actor: reads through a `CaseView`, and hands writes to the role's [`Backend`] |
 //! | `middleware` | Decides who is calling, and holds it to its quota |
 //! | `web`, `grpc` | The pages and the metrics, and the services that both roles have |
-//! | `server` | Opens the data folder and the port, and stops cleanly |
+//! | `server` | Opens the data folder, and stops cleanly |
 //!
 //! Two invariants have their entry point here:
 //!
@@ -26,14 +27,18 @@ mod middleware;
 pub mod process;
 mod runtime;
 mod server;
+mod transport;
 mod web;
 
 pub use api::{
-    Backend, Detail, Pages, Receipts, Upstream, converse, get_case, list_invitations, page_of, present_case,
+    Backend, Detail, Gossiper, Pages, Receipts, Upstream, get_case, list_invitations, page_of, present_case,
     present_invitations,
 };
-pub use call_error::{Answer, CallError, ResponseStream, count_refusal, respond, respond_with_stream, status_of};
-pub use grpc::{Responses, duplex};
+pub use call_error::{Answer, CallError, count_refusal, respond, status_of};
+pub use grpc::duplex;
 pub use middleware::caller;
 pub use runtime::{Node, Pending, SharedLog, copy_log};
 pub use server::{Listener, NodeArgs, READINESS};
+pub use transport::{
+    Incoming, Memory, ResponseStream, Room, incoming, memory_of, respond_with_pages, respond_with_stream,
+};

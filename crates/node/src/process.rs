@@ -27,7 +27,7 @@ pub struct LogArgs {
 
 impl LogArgs {
     pub fn install(&self) {
-        let ours = ["caseledger", "case_manager", "case_replica", "tower_http"].map(|target| (target, self.log_level));
+        let ours = ["caseledger", "case_manager", "case_replica"].map(|target| (target, self.log_level));
         let registry =
             tracing_subscriber::registry().with(Targets::new().with_targets(ours).with_default(Level::ERROR));
         let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);

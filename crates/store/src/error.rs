@@ -16,6 +16,8 @@ pub enum Error {
     NewerFormat { file: String, version: u32, readable: u32 },
     #[error("cannot open the data folder {}", .0.display())]
     Inaccessible(PathBuf, #[source] io::Error),
+    #[error("cannot make the index in {}", .0.display())]
+    NoIndex(PathBuf, #[source] io::Error),
     #[error("another process is using the data folder {}; each node needs its own", .0.display())]
     InUse(PathBuf),
     /// The folder cannot serve as it was asked to. The text says what to do.

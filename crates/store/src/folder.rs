@@ -50,6 +50,12 @@ impl Folder {
         }
     }
 
+    /// The first of the folders `1`, `2`, ... in `pool` that no other process is using.
+    pub fn lock_first_free(pool: &Path) -> Result<Self> {
+        let mut folders = (1..).map(|number: u32| Self::lock(&pool.join(number.to_string())));
+        folders.find(|folder| !matches!(folder, Err(Error::InUse(_)))).unwrap_or_else(|| Err(Error::InUse(pool.into())))
+    }
+
     /// The id of the node that the folder belongs to: `new`, if it has none yet.
     pub fn node_id(&self, new: Uuid) -> Result<Uuid> {
         let path = self.path.join("node-id");
@@ -120,7 +126,7 @@ impl Folder {
                 }
                 fs::remove_dir_all(&path)?;
                 private_dir(&path)?;
-                FjallIndex::open(&path)?
+                FjallIndex::open(&path).map_err(|error| Error::NoIndex(path.clone(), error))?
             }
         };
         Ok(StorageHandles { path: self.path.clone(), files, index: Arc::new(index) })

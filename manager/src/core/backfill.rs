@@ -90,7 +90,9 @@ impl Manager {
             .filter(|case| case.incomplete.is_some_and(|suffix| !suffix.is_unvouched));
         let signed = signed.map(|case| case.tail);
         let Repaired::Completed(manifests) = self.ledger.store.repair(entry, retry_key(entry))? else {
-            self.replication.links.case_moved(entry.case);
+            if let Some(case) = self.ledger.store.case(entry.case)?.filter(|case| case.incomplete.is_none()) {
+                self.replication.links.case_changed(case);
+            }
             return Ok(());
         };
         tracing::info!(case = %entry.case, "the case is whole again");
@@ -109,8 +111,8 @@ impl Manager {
         self.follow_up_keys(now)?;
         if self.gate.recovery().is_none() {
             self.backlog.to_resume.push(entry.case);
-            self.replication.resume(&mut self.ledger, entry.case);
+            self.replication.resume(&mut self.ledger, entry.case)?;
         }
-        self.sequencer().resume_cases(now)
+        self.resume_cases(now)
     }
 }

@@ -8,20 +8,13 @@ use super::{Manager, replication::Counters};
 impl Manager {
     pub(super) fn own_measures(&mut self) -> Vec<Measure> {
         let Counters { rejects, replays, reseeds, faults } = self.replication.counters;
-        let lag = self
-            .replication
-            .lags(&mut self.ledger)
-            .unwrap_or_default()
-            .into_iter()
-            .map(|(.., lag)| lag)
-            .max()
-            .unwrap_or(0);
+        let lag = self.replication.links.all().map(|link| link.lag()).max().unwrap_or(0);
         vec![
             Measure("rejects_total", "Rejects sent or received.", rejects),
             Measure("replays_total", "Times that entries or a seed were pushed again.", replays),
             Measure("reseeds_total", "Re-seeds sent.", reseeds),
             Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
-            Measure("links", "Links that are up.", self.replication.links.count() as u64),
+            Measure("links", "Links that are up.", self.link_count() as u64),
             Measure("lag_entries", "Entries that the slowest linked replica has not acknowledged.", lag),
             Measure("recovering", "1 while the manager is in recovery.", self.gate.recovery().is_some().into()),
             Measure(
@@ -42,14 +35,15 @@ impl Manager {
             Measure(
                 "overdue_embargoes",
                 "Embargoes that are over, and wait for their owner's replica.",
-                self.backlog.overdue.len() as u64,
+                self.backlog.overdue().len() as u64,
             ),
         ]
     }
 
     pub(super) fn own_health(&mut self) -> Result<Health> {
-        let (Counters { rejects, replays, reseeds, faults }, mut lags) =
-            (self.replication.counters, self.replication.lags(&mut self.ledger)?);
+        let Counters { rejects, replays, reseeds, faults } = self.replication.counters;
+        let mut lags: Vec<_> =
+            self.replication.links.all().map(|link| (&link.grant.actor, link.node, link.lag())).collect();
         lags.sort_by_key(|(.., lag)| std::cmp::Reverse(*lag));
         let troubles = [
             self.gate.recovery().map(|reason| format!("In recovery, since {reason}. ")),

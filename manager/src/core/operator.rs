@@ -2,7 +2,7 @@
 
 use std::ops::Bound;
 
-use caseledger_ledger::Core;
+use caseledger_ledger::{CaseWalk, Core};
 use caseledger_shared::{
     chain::{ActorId, CaseId, Now, Time},
     identity::{Grant, Manifest},
@@ -10,7 +10,7 @@ use caseledger_shared::{
     require,
 };
 
-use super::{Manager, directory::Enrolment};
+use super::{Manager, directory::Enrolment, replication::Nodes};
 
 impl Manager {
     pub fn check_operator(&self, caller: &Grant) -> Result<()> {
@@ -50,7 +50,7 @@ impl Manager {
             self.gate.set_recovery(&mut self.ledger.store, None);
             tracing::info!("released from recovery");
             // A restart during the recovery has forgotten which cases came back.
-            self.backlog.to_resume = self.ledger.store.case_ids()?;
+            self.backlog.resuming_all = Some(CaseWalk::of(self.ledger.keys.actor().clone()));
         }
         self.gate.end_wait(&mut self.ledger, &self.replication.links, now);
         self.review_gate(now)?;
@@ -65,12 +65,22 @@ impl Manager {
     pub fn release_fork(&mut self, case: CaseId, now: Now) -> Result<()> {
         self.gate.own_forks.decide(&mut self.ledger, case)?;
         self.backlog.to_resume.push(case);
-        self.replication.resume(&mut self.ledger, case);
-        self.sequencer().resume_cases(now)
+        self.replication.resume(&mut self.ledger, case)?;
+        self.resume_cases(now)
     }
 
-    pub fn forget_witness(&mut self, actor: &ActorId, now: Now) -> Result<()> {
-        self.gate.forget_witness(&mut self.ledger, &self.replication.links, actor)?;
+    /// Forgets the actor's replica whose id starts with `node`. With none it forgets all, and waits for the actor no more.
+    pub fn forget_nodes(&mut self, actor: &ActorId, node: Option<&str>, now: Now) -> Result<()> {
+        let forgotten = Nodes::forget(&mut self.ledger.store, &self.replication.links, actor, node)?;
+        if node.is_none() {
+            let is_witness = self.gate.witnesses.all().contains(actor);
+            require!(
+                is_witness || forgotten > 0,
+                UnknownObject,
+                "{actor} is no witness of this manager, and has no replica here"
+            );
+            self.gate.witnesses.forget(&mut self.ledger.store, actor);
+        }
         self.review_gate(now)
     }
 

@@ -11,7 +11,7 @@ use caseledger_shared::{
 use super::{
     Manager,
     recovery::{Recovery, UnsignedSuffix},
-    replication::node_contacts,
+    replication::Nodes,
     write_gate::Replicas,
 };
 
@@ -41,7 +41,7 @@ pub struct Progress {
 impl Manager {
     pub fn recovery_progress(&mut self, now: Now) -> Result<Progress> {
         let mut nodes: BTreeMap<_, _> =
-            node_contacts(&self.ledger.store)?.into_keys().map(|node| (node, false)).collect();
+            Nodes::all(&self.ledger.store)?.into_iter().map(|known| ((known.actor, known.node), false)).collect();
         nodes.extend(self.replication.links.greetings());
         nodes.extend(
             self.ledger.store.scan_all(&Prefix::all(Kind::Reported))?.into_iter().map(|(_, node)| (node, true)),
@@ -62,7 +62,7 @@ impl Manager {
             clock: now.wall,
             believed_time: belief.doubts(now).then(|| belief.time(now)),
             forked: self.gate.own_forks.undecided().collect(),
-            overdue_embargoes: self.backlog.overdue.iter().copied().collect(),
+            overdue_embargoes: self.backlog.overdue().collect(),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::task::{Poll, Waker};
 
 use caseledger_ledger::LinkId;
 use caseledger_shared::{
-    chain::{ActorId, CaseId, Now, Position, Standing},
+    chain::{ActorId, CaseId, Now, Position, Standing, Time},
     messages::Statement,
     refusal::Result,
 };
@@ -42,6 +42,11 @@ impl ManagerReader<'_> {
     pub fn poll_link(self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<Outgoing>> {
         self.0.grant_of(id, now)?;
         self.0.replication.poll(&mut self.0.ledger, &mut self.0.gate, id, now, waker)
+    }
+
+    /// Takes the replica's answer to a heartbeat.
+    pub fn note_clock(self, id: LinkId, wall: Time, now: Now) -> Result<()> {
+        self.0.replication.links.link(id).map(|link| link.note_clock(wall, now))
     }
 
     /// Whether the link may be given more messages.

@@ -29,7 +29,7 @@ const CLAIMS_MAX: usize = 1_000_000;
 pub(super) struct Recovery {
     claims_noted: BTreeMap<ActorId, usize>,
     /// How far each actor has shown that it knows a case. Only such an actor is asked for its entries.
-    known: BTreeMap<(CaseId, ActorId), i32>,
+    known: BTreeMap<CaseId, BTreeMap<ActorId, i32>>,
     /// Signed positions that were backfilled. One that did not fit would not fit a second time.
     tried: BTreeSet<Position>,
     /// The entries of a last batch that was cut off as torn. It may have been whole once, and so have reached a
@@ -129,7 +129,12 @@ impl Recovery {
     }
 
     pub fn note_known(&mut self, case: CaseId, actor: &ActorId, index: i32) {
-        self.known.entry((case, actor.clone())).and_modify(|known| *known = index.max(*known)).or_insert(index);
+        self.known
+            .entry(case)
+            .or_default()
+            .entry(actor.clone())
+            .and_modify(|known| *known = index.max(*known))
+            .or_insert(index);
     }
 
     /// Declares that the case reaches `position`, which `holder` has, so that the entries up to there are asked for.
@@ -168,11 +173,16 @@ impl Recovery {
                 }
             }
             let Some(case) = store.case(fetch.case)? else { continue };
-            let is_holder = |actor: &ActorId| {
-                self.known.get(&(fetch.case, actor.clone())).is_some_and(|known| *known >= fetch.highest)
-                    || is_open && case.cut_off(actor).is_some_and(|cut_off| cut_off.index >= fetch.highest)
-            };
-            links.fetch_from_each(is_holder, fetch);
+            let knowing = self.known.get(&fetch.case).into_iter().flatten();
+            let knowing = knowing.filter(|(_, known)| **known >= fetch.highest).map(|(actor, _)| actor);
+            let may_see =
+                |actor: &&ActorId| is_open && case.cut_off(actor).is_some_and(|cut_off| cut_off.index >= fetch.highest);
+            let seeing = case.state.participants.iter().map(|seat| &seat.actor).filter(may_see);
+            knowing
+                .chain(seeing)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .for_each(|holder| links.fetch_from(holder, fetch));
         }
         Ok(())
     }
@@ -235,7 +245,7 @@ impl Recovery {
         store.put(Key::Released, &true);
         store.forget_all(Kind::Reported)?;
         store.forget_all(Kind::Claim)?;
-        self.known.retain(|(case, _), _| store.needs_repair(*case));
+        self.known.retain(|case, _| store.needs_repair(*case));
         self.claims_noted.clear();
         Ok(())
     }

@@ -33,12 +33,30 @@ impl Backend for Service {
     }
 
     async fn submit(&self, caller: &Grant, acts: Vec<Submission>) -> Result<Receipts> {
-        let written = self.node.write(|manager, now| {
-            manager.check_grant(caller, Purpose::Ledger, now).map(|()| manager.submit(&caller.actor, acts, now))
-        });
-        let pending = written.await?;
+        self.node.warm(acts.iter().filter_map(|act| act.case)).await;
+        let (mut acts, mut slices) = (acts.into_iter(), Vec::new());
+        loop {
+            let submit = |manager: &mut Manager, now| match manager.check_grant(caller, Purpose::Ledger, now) {
+                Ok(()) => Ok(manager.submit(&caller.actor, &mut acts, now)),
+                Err(refusal) => {
+                    acts = Default::default();
+                    Err(refusal)
+                }
+            };
+            slices.push(self.node.write(submit).await?);
+            if acts.len() == 0 {
+                break;
+            }
+            tokio::task::yield_now().await;
+        }
         let node = self.node.clone();
-        Ok(Box::pin(async move { node.when_durable(pending).await? }))
+        Ok(Box::pin(async move {
+            let mut results = Vec::new();
+            for pending in slices {
+                results.extend(node.when_durable(pending).await??);
+            }
+            Ok(results)
+        }))
     }
 
     async fn list_invitations(

@@ -3,7 +3,9 @@
 use std::ops::Bound;
 
 use caseledger_ledger::Core;
-use caseledger_node::{Answer, Pages, ResponseStream, caller, page_of, respond, respond_with_stream, status_of};
+use caseledger_node::{
+    Answer, Pages, ResponseStream, caller, incoming, memory_of, page_of, respond, respond_with_pages, status_of,
+};
 use caseledger_proto::{
     self as pb,
     convert::{entries_to_wire, optional_position, standing_to_wire},
@@ -57,8 +59,8 @@ impl pb::node::case_manager_server::CaseManager for Service {
 
     async fn read(&self, request: Request<pb::ReadRequest>) -> Answer<Self::ReadStream> {
         let node = self.node.clone();
-        respond_with_stream(async_stream::try_stream! {
-            let actor = caller(&request)?.actor;
+        respond_with_pages(async_stream::try_stream! {
+            let (actor, memory) = (caller(&request)?.actor, memory_of(&request));
             let request = request.into_inner();
             let case: CaseId = request.case_id.parse()?;
             let position = optional_position(request.ledger_position)?;
@@ -67,8 +69,10 @@ impl pb::node::case_manager_server::CaseManager for Service {
             let mut pages = Pages::new(&node, case, &actor, after, cut_off.index);
             loop {
                 let (plan, _) = pages.next().await?;
+                let room = memory.room_to_send(plan.wire_bytes()).await;
                 let entries = entries_to_wire(node.read_entries(plan)?, request.exact);
-                yield pb::ReadResponse { standing: standing_to_wire(Some(standing)), ledger_position: Some(cut_off.into()), entries };
+                let standing = standing_to_wire(Some(standing));
+                yield (pb::ReadResponse { standing, ledger_position: Some(cut_off.into()), entries }, room);
                 if pages.have_reached(cut_off.index) {
                     break;
                 }
@@ -77,7 +81,11 @@ impl pb::node::case_manager_server::CaseManager for Service {
     }
 
     async fn sync(&self, request: Request<Streaming<pb::SyncRequest>>) -> Answer<Self::SyncStream> {
-        sync::serve(self.node.clone(), caller(&request).map_err(status_of)?, request.into_inner())
+        let grant = caller(&request).map_err(status_of)?;
+        let mut response =
+            respond_with_pages(sync::serve(self.node.clone(), grant, memory_of(&request), incoming(&request)))?;
+        pb::version::state_version(response.metadata_mut());
+        Ok(response)
     }
 
     async fn list_peers(&self, request: Request<pb::ListPeersRequest>) -> Answer<pb::ListPeersResponse> {
@@ -161,9 +169,10 @@ impl pb::node::case_manager_server::CaseManager for Service {
         self.steer(&request, release).await
     }
 
-    async fn forget_witness(&self, request: Request<pb::ForgetWitnessRequest>) -> Answer<pb::RecoveryStatus> {
-        let actor = &request.get_ref().actor;
-        self.steer(&request, |manager, now| manager.forget_witness(&actor.parse()?, now)).await
+    async fn forget_nodes(&self, request: Request<pb::ForgetNodesRequest>) -> Answer<pb::RecoveryStatus> {
+        let pb::ForgetNodesRequest { actor, node } = request.get_ref();
+        let node = Some(node.as_str()).filter(|node| !node.is_empty());
+        self.steer(&request, |manager, now| manager.forget_nodes(&actor.parse()?, node, now)).await
     }
 
     async fn confirm_clock(&self, request: Request<pb::ConfirmClockRequest>) -> Answer<pb::RecoveryStatus> {

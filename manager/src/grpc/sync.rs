@@ -4,19 +4,23 @@ use std::sync::Arc;
 
 use caseledger_client::system::random_uuid;
 use caseledger_ledger::{LinkId, ReadPlan};
-use caseledger_node::{Answer, CallError, Node, ResponseStream, count_refusal, duplex};
+use caseledger_node::{CallError, Incoming, Memory, Node, Room, count_refusal, duplex};
 use caseledger_proto::{
     self as pb,
     convert::{down_to_wire, required, up_from_wire},
 };
 use caseledger_shared::{
     identity::Grant,
-    messages::{Hello, ToReplica},
+    messages::{Hello, ToManager, ToReplica},
     refusal::Result,
 };
-use tonic::Streaming;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::task::yield_now;
 
 use crate::core::{Manager, Outgoing};
+
+/// Other calls get their turn after this many of a link's messages.
+const MESSAGES_AT_ONCE: usize = 16;
 
 /// Closes the link however the call ends.
 struct Link {
@@ -33,53 +37,76 @@ impl Drop for Link {
 pub fn serve(
     node: Arc<Node<Manager>>,
     grant: Grant,
-    mut requests: Streaming<pb::SyncRequest>,
-) -> Answer<ResponseStream<pb::Packed>> {
-    duplex(async move |responses| {
-        let first = requests.message().await?.unwrap_or_default();
+    memory: Memory,
+    mut requests: Incoming,
+) -> impl Stream<Item = Result<(pb::Packed, Room), CallError>> {
+    async_stream::try_stream! {
+        let (first, room) = requests.next::<pb::SyncRequest>().await?.unwrap_or_default();
         let hello = Hello::try_from(required(first.hello, "hello")?)?;
-        let link = Link { id: node.new_link_id(), node };
+        let link = Arc::new(Link { id: node.new_link_id(), node });
         link.node.apply(|manager, now| manager.open_link(link.id, grant.clone(), hello, now)).await?;
-        let receiving = async {
-            link.receive(&grant, first.messages).await?;
-            while let Some(request) = requests.message().await? {
-                link.receive(&grant, request.messages).await?;
-            }
-            // grpcurl closes its side at the end of its input, which must not end the output.
-            std::future::pending().await
-        };
-        let sending = async {
-            while let Ok(room) = responses.reserve().await {
-                room.send(Ok(link.next_response().await?));
-            }
-            Ok::<(), CallError>(())
-        };
-        tokio::select! {
-            ended = receiving => ended,
-            ended = sending => ended,
+        let receiving = link.clone().keep_receiving(grant, (first.messages, room), requests);
+        let sending = stream::repeat(()).then(|()| link.next_response(&memory)).err_into();
+        for await response in duplex(receiving, sending) {
+            yield response?;
         }
-    })
+    }
 }
 
 impl Link {
+    async fn keep_receiving(
+        self: Arc<Self>,
+        grant: Grant,
+        first: (Vec<pb::ReplicaMessage>, Room),
+        mut requests: Incoming,
+    ) -> Result<(), CallError> {
+        let mut next = Some(first);
+        while let Some((messages, room)) = next {
+            self.receive(&grant, messages).await?;
+            drop(room);
+            next = requests.next::<pb::SyncRequest>().await?.map(|(request, room)| (request.messages, room));
+        }
+        Ok(())
+    }
+
     async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
-        for message in messages {
+        for (count, message) in (1..).zip(messages) {
             let message = up_from_wire(message, &grant.actor, self.node.time(), random_uuid)?;
-            std::future::poll_fn(|context| {
-                self.node.peek(|manager, now| manager.role().poll_room(self.id, now, context.waker()))
-            })
-            .await?;
-            let has_acts = message.act_count() > 0;
-            self.node.apply(|manager, now| manager.handle(self.id, message, now)).await?;
-            if has_acts {
-                // Their entries leave while the next proofs are checked, so that the replica need not wait for work.
-                tokio::task::yield_now().await;
+            // After acts, their entries leave while the next proofs are checked, so that the replica need not wait for work.
+            let should_yield = message.act_count() > 0 || count % MESSAGES_AT_ONCE == 0;
+            match message {
+                // An idle link must not make a manager on a shared log take the writer lease.
+                ToManager::Clock(wall) => {
+                    self.node.peek(|manager, now| manager.role().note_clock(self.id, wall, now))?
+                }
+                message => self.handle(message).await?,
+            }
+            if should_yield {
+                yield_now().await;
             }
         }
         Ok(())
     }
 
-    async fn next_response(&self) -> Result<pb::Packed> {
+    async fn handle(&self, message: ToManager) -> Result<()> {
+        std::future::poll_fn(|context| {
+            self.node.peek(|manager, now| manager.role().poll_room(self.id, now, context.waker()))
+        })
+        .await?;
+        if let ToManager::Acts { acts, .. } = &message {
+            self.node.warm(acts.iter().filter_map(|act| act.case)).await;
+        }
+        let mut next = Some(message);
+        while let Some(message) = next.take() {
+            self.node.apply(|manager, now| manager.handle(self.id, message, now).map(|rest| next = rest)).await?;
+            if next.is_some() {
+                yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn next_response(&self, memory: &Memory) -> Result<(pb::Packed, Room)> {
         let Outgoing { head_token, mut messages } =
             self.node.poll(|manager, now, waker| manager.role().poll_link(self.id, now, waker)).await?;
         if let Some((blank, last_batch)) = head_token.zip(self.node.last_durable_batch()) {
@@ -94,14 +121,16 @@ impl Link {
             }
         }
         let bytes =
-            |message: &ToReplica<ReadPlan>| if let ToReplica::Announce(plan) = message { plan.bytes() } else { 0 };
-        let mut response = pb::Packed::new(&(), messages.iter().map(bytes).sum::<usize>() * 5 / 4);
+            |message: &ToReplica<ReadPlan>| if let ToReplica::Announce(plan) = message { plan.wire_bytes() } else { 0 };
+        let bytes = messages.iter().map(bytes).sum();
+        let room = memory.room_to_send(bytes).await;
+        let mut response = pb::Packed::new(&(), bytes);
         let read = |plan: ReadPlan| {
             let (case, after) = (plan.case, plan.after);
             let unsend = move |_| self.node.peek(|manager, _| manager.role().unsend(self.id, case, after));
             self.node.read_each(plan).map_while(move |entry| entry.map_err(unsend).ok())
         };
         messages.into_iter().for_each(|message| down_to_wire(message, read, |message| response.push(&message)));
-        Ok(response)
+        Ok((response, room))
     }
 }

@@ -1,8 +1,15 @@
 //! Connecting to PostgreSQL: TLS, the session's settings, and the schema's migrations.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use caseledger_client::dial::{DialArgs, is_loopback};
 use caseledger_shared::timing::DIAL_TIMEOUT;
 use rustls::{
@@ -10,14 +17,19 @@ use rustls::{
     crypto::aws_lc_rs,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use tokio::sync::Notify;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tokio_postgres::{
     AsyncMessage, Client, Config, GenericClient,
-    config::{Host, SslMode, TargetSessionAttrs},
+    config::{Host, SslMode},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
+/// A database that does not answer for this long is away.
+const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// Never change one that has been released; add another.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
 /// The advisory lock under which the schema changes.
@@ -29,17 +41,21 @@ const SESSION: &str = "
     SET default_transaction_isolation = 'read committed';
     SET lock_timeout = '1s';
     SET statement_timeout = 0;
+    SET tcp_user_timeout = '5s';
     LISTEN caseledger";
 
 /// It holds a password, and so has no `Debug`.
 pub(super) struct Address {
-    config: Config,
+    /// One for each host, in the order in which they are tried.
+    hosts: Vec<Config>,
     tls: MakeRustlsConnect,
 }
 
 pub(super) struct Connection {
-    pub client: Client,
-    _driver: AbortOnDropHandle<()>,
+    pub client: Arc<Client>,
+    /// While it is set, the session shows that its manager is alive.
+    pub has_lease: Arc<AtomicBool>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Address {
@@ -58,12 +74,6 @@ impl Address {
         if config.get_ssl_mode() == SslMode::Prefer {
             config.ssl_mode(if is_local { SslMode::Disable } else { SslMode::Require });
         }
-        config
-            .application_name("caseledger")
-            .connect_timeout(DIAL_TIMEOUT)
-            .target_session_attrs(TargetSessionAttrs::ReadWrite);
-        config.keepalives_idle(Duration::from_secs(5));
-
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match authorities.as_ref().or(dial.tls_ca.as_ref()) {
             Some(path) => CertificateDer::pem_file_iter(path)
@@ -74,12 +84,25 @@ impl Address {
         });
         let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()?;
-        Ok(Self { config, tls: MakeRustlsConnect::new(tls.with_root_certificates(roots).with_no_client_auth()) })
+        Ok(Self {
+            hosts: super::url::for_each_host(&config)?,
+            tls: MakeRustlsConnect::new(tls.with_root_certificates(roots).with_no_client_auth()),
+        })
     }
 
     pub async fn connect(&self, moved: Arc<Notify>, may_create: bool) -> Result<Connection> {
-        let (mut client, mut connection) =
-            self.config.connect(self.tls.clone()).await.context("cannot connect to the database")?;
+        let mut connected = Err(anyhow!("--store names no host"));
+        for host in &self.hosts {
+            // The driver's own time limit ends with the TCP handshake, which a server that hangs still completes.
+            connected = timeout(DIAL_TIMEOUT, host.connect(self.tls.clone()))
+                .await
+                .context("it does not answer")
+                .and_then(|connected| Ok(connected?));
+            if connected.is_ok() {
+                break;
+            }
+        }
+        let (mut client, mut connection) = connected.context("cannot connect to the database")?;
         let driver = AbortOnDropHandle::new(tokio::spawn(async move {
             while let Some(Ok(message)) = std::future::poll_fn(|context| connection.poll_message(context)).await {
                 if matches!(message, AsyncMessage::Notification(_)) {
@@ -88,13 +111,34 @@ impl Address {
             }
             moved.notify_one();
         }));
-        client.batch_execute(SESSION).await?;
-        migrate(&mut client, may_create).await?;
-        ensure!(
-            client.query_one("SELECT current_setting('fsync')::bool", &[]).await?.get::<_, bool>(0),
-            "the database runs with fsync off, so it could lose what it has acknowledged"
-        );
-        Ok(Connection { client, _driver: driver })
+        in_time(prepare(&mut client, may_create)).await??;
+        let (client, has_lease) = (Arc::new(client), Arc::<AtomicBool>::default());
+        let heartbeat = AbortOnDropHandle::new(tokio::spawn(show_life(client.clone(), has_lease.clone())));
+        Ok(Connection { client, has_lease, _tasks: [driver, heartbeat] })
+    }
+}
+
+pub(super) async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T> {
+    timeout(ANSWER_WAIT, answer).await.context("the database does not answer")
+}
+
+async fn prepare(client: &mut Client, may_create: bool) -> Result<()> {
+    client.batch_execute(SESSION).await?;
+    migrate(client, may_create).await?;
+    ensure!(
+        client.query_one("SELECT current_setting('fsync')::bool", &[]).await?.get::<_, bool>(0),
+        "the database runs with fsync off, so it could lose what it has acknowledged"
+    );
+    Ok(())
+}
+
+/// The server ends a session that is silent with the lease, and a start may hold that for long.
+async fn show_life(client: Arc<Client>, has_lease: Arc<AtomicBool>) {
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        if has_lease.load(Ordering::Relaxed) {
+            _ = client.batch_execute("").await;
+        }
     }
 }
 

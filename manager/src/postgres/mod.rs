@@ -11,22 +11,22 @@ mod connect;
 mod moving;
 mod url;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
+};
 
 use anyhow::{Context, Result};
 use caseledger_client::dial::DialArgs;
 use caseledger_ledger::Origin;
 use caseledger_node::SharedLog;
 use caseledger_store::{Batch, BatchHeader, LogOffset};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::error::Elapsed};
 use tokio_postgres::{Row, Statement, error::SqlState, types::ToSql};
 
-use self::connect::{Address, Connection};
+use self::connect::{Address, Connection, in_time};
 
 pub use moving::Moved;
-
-/// A database that does not answer for this long is away.
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
 
 /// The log's home, and the server's run. Restoring a dump makes a new table or a new cluster, and promoting a standby a
 /// new timeline. A base backup that is simply started keeps its home, but is a new run.
@@ -42,9 +42,14 @@ const AFTER: &str = "
     WHERE place BETWEEN $1 AND coalesce((SELECT min(place) FROM caseledger_batches WHERE place > $1), $1) + 8388608
     ORDER BY place";
 
-/// The lease is the advisory lock whose keys are the table's id and zero.
-const ACQUIRE_LEASE: &str = "SELECT pg_advisory_lock('caseledger_batches'::regclass::int, 0)";
-const RELEASE_LEASE: &str = "SELECT pg_advisory_unlock_all()";
+/// The lease is the advisory lock whose keys are the table's id and zero. From version 14 on, the server itself ends a
+/// session that falls silent with it, which takes no right over another role.
+const ACQUIRE_LEASE: &str = "
+    SELECT pg_advisory_lock('caseledger_batches'::regclass::int, 0),
+        CASE WHEN current_setting('idle_session_timeout', true) <> '' THEN set_config('idle_session_timeout', '3s', false) END";
+const RELEASE_LEASE: &str = "
+    SELECT pg_advisory_unlock_all(),
+        CASE WHEN current_setting('idle_session_timeout', true) <> '' THEN set_config('idle_session_timeout', '0', false) END";
 const LEASE_LOCKS: &str = "
     locktype = 'advisory' AND classid = 'caseledger_batches'::regclass
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
@@ -60,7 +65,8 @@ fn append() -> String {
     )
 }
 
-/// A manager that is paused or cut off with the lease would otherwise hold up the others until its connection ends.
+/// Ends the session of a manager that has fallen silent half-way through a statement, or on an older server. It sees
+/// only the sessions of its own role.
 fn end_silent_lease() -> String {
     format!(
         "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -79,10 +85,6 @@ struct Session {
     append: Statement,
     acquire_lease: Statement,
     release_lease: Statement,
-}
-
-async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(ANSWER_WAIT, answer).await.context("the database does not answer")
 }
 
 fn place(batch_header: Option<BatchHeader>) -> i64 {
@@ -112,6 +114,10 @@ impl Postgres {
         Ok(in_time(session.connection.client.query(statement(session), values)).await??)
     }
 
+    fn note_lease(&self, has_lease: bool) -> Result<()> {
+        self.session().map(|session| session.connection.has_lease.store(has_lease, Ordering::Relaxed))
+    }
+
     async fn execute(&self, statement: &str) -> Result<()> {
         Ok(in_time(self.session()?.connection.client.batch_execute(statement)).await??)
     }
@@ -120,8 +126,8 @@ impl Postgres {
 #[tonic::async_trait]
 impl SharedLog for Postgres {
     async fn connect(&mut self, moved: Arc<Notify>, may_create: bool) -> Result<Origin> {
+        let connection = self.address.connect(moved, may_create).await?;
         in_time(async {
-            let connection = self.address.connect(moved, may_create).await?;
             let (client, append) = (&connection.client, append());
             let (after, append, acquire_lease, release_lease, origin) = tokio::try_join!(
                 client.prepare(AFTER),
@@ -153,8 +159,9 @@ impl SharedLog for Postgres {
         in_time(async {
             loop {
                 match self.query(|session| &session.acquire_lease, &[]).await {
-                    Err(error) if is_held(&error) => self.execute(&end_silent_lease()).await?,
-                    locked => return locked.map(drop),
+                    // It may lack the right, and then waits for the server.
+                    Err(error) if is_held(&error) => _ = self.execute(&end_silent_lease()).await,
+                    locked => return locked.and_then(|_| self.note_lease(true)),
                 }
             }
         })
@@ -162,6 +169,7 @@ impl SharedLog for Postgres {
     }
 
     async fn release_lease(&mut self) -> Result<()> {
+        self.note_lease(false)?;
         self.query(|session| &session.release_lease, &[]).await.map(drop)
     }
 
@@ -175,5 +183,16 @@ impl SharedLog for Postgres {
 
     fn disconnect(&mut self) {
         self.session = None;
+    }
+
+    fn is_away(&self, error: &anyhow::Error) -> bool {
+        let Some(failure) = error.downcast_ref::<tokio_postgres::Error>() else { return error.is::<Elapsed>() };
+        let cause = std::error::Error::source(failure).and_then(|cause| cause.downcast_ref::<io::Error>());
+        match failure.code() {
+            // The classes of a broken connection, a server that is short of something, and one that starts or stops.
+            Some(state) => ["08", "53", "57"].contains(&&state.code()[..2]),
+            // A certificate that does not verify is invalid data.
+            None => failure.is_closed() || cause.is_some_and(|cause| cause.kind() != io::ErrorKind::InvalidData),
+        }
     }
 }

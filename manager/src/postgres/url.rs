@@ -1,10 +1,13 @@
 //! A database's address as psql takes it. The driver knows neither its TLS settings nor its password variable.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use percent_encoding::percent_decode_str;
-use tokio_postgres::Config;
+use tokio_postgres::{
+    Config,
+    config::{Host, TargetSessionAttrs},
+};
 
 /// Returns the driver's settings, and the file that `sslrootcert` names. No error quotes a value.
 pub(super) fn parse(address: &str) -> Result<(Config, Option<PathBuf>)> {
@@ -36,6 +39,34 @@ pub(super) fn parse(address: &str) -> Result<(Config, Option<PathBuf>)> {
         config.password(password);
     }
     Ok((config, authorities))
+}
+
+/// The same settings, once for each host.
+pub(super) fn for_each_host(all: &Config) -> Result<Vec<Config>> {
+    let (count, ports) = (all.get_hosts().len().max(all.get_hostaddrs().len()), all.get_ports());
+    ensure!(ports.len() <= 1 || ports.len() == count, "--store names {count} hosts and {} ports", ports.len());
+    let one = |place: usize| {
+        let mut one = Config::new();
+        match all.get_hosts().get(place) {
+            Some(Host::Tcp(name)) => one.host(name),
+            Some(Host::Unix(path)) => one.host_path(path),
+            None => &mut one,
+        };
+        all.get_hostaddrs().get(place).map(|address| one.hostaddr(*address));
+        ports.get(place).or(ports.first()).map(|port| one.port(*port));
+        all.get_user().map(|user| one.user(user));
+        all.get_password().map(|password| one.password(password));
+        all.get_dbname().map(|name| one.dbname(name));
+        all.get_options().map(|options| one.options(options));
+        one.ssl_mode(all.get_ssl_mode())
+            .ssl_negotiation(all.get_ssl_negotiation())
+            .channel_binding(all.get_channel_binding());
+        one.application_name("caseledger")
+            .target_session_attrs(TargetSessionAttrs::ReadWrite)
+            .keepalives_idle(Duration::from_secs(5));
+        one
+    };
+    Ok((0..count).map(one).collect())
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use caseledger_shared::{
     messages::Gossip,
     refusal::{Refusal, Result},
     require,
+    summary::Summary,
 };
 
 use super::chain::required;
@@ -52,6 +53,8 @@ impl From<Gossip> for pb::GossipMessage {
             Gossip::Manifests(all) => Kind::Manifests(pb::Manifests {
                 manifest_json: all.iter().map(|each| each.to_canonical().into_string()).collect(),
             }),
+            Gossip::Summary(summary) => Kind::Summary(summary.to_bytes()),
+            Gossip::Differences(differences) => Kind::Differences(differences.into()),
             Gossip::Want(case) => Kind::WantCaseId(case.to_string()),
         };
         Self { kind: Some(kind) }
@@ -72,6 +75,8 @@ impl TryFrom<pb::GossipMessage> for Gossip {
                 );
                 Self::Manifests(all.iter().map(|text| UncheckedManifest::parse(text)).collect::<Result<_>>()?)
             }
+            Kind::Summary(bytes) => Self::Summary(Summary::from_bytes(&bytes)?),
+            Kind::Differences(differences) => Self::Differences(differences.into()),
             Kind::WantCaseId(case) => Self::Want(case.parse()?),
         })
     }

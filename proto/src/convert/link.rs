@@ -7,11 +7,13 @@ use caseledger_shared::{
     case::Received,
     chain::{ActorId, Entry, Time},
     messages::{
-        Announced, BATCH_ACTS_MAX, Fetch, HeadToken, Hello, Reseed, Statement, Submission, ToManager, ToReplica,
+        Announced, BATCH_ACTS_MAX, Fetch, HeadToken, Hello, LinkProgress, Reseed, Statement, Submission, ToManager,
+        ToReplica,
     },
     refusal,
     refusal::{Refusal, Result},
     require,
+    summary::{Differences, Summary},
 };
 use uuid::Uuid;
 
@@ -28,6 +30,7 @@ impl From<Hello> for pb::Hello {
             cases_held: hello.cases_held,
             head_tokens: hello.head_tokens.into_iter().map(|token| token.0).collect(),
             clock: hello.clock.map(|clock| clock.to_string()).unwrap_or_default(),
+            summary: hello.summary.as_ref().map(Summary::to_bytes).unwrap_or_default(),
         }
     }
 }
@@ -45,7 +48,20 @@ impl TryFrom<pb::Hello> for Hello {
         );
         let clock = if hello.clock.is_empty() { None } else { Some(Time::from_rfc3339(&hello.clock)?) };
         let head_tokens = hello.head_tokens.into_iter().map(HeadToken).collect();
-        Ok(Self { node, cases_held: hello.cases_held, head_tokens, clock })
+        let summary = if hello.summary.is_empty() { None } else { Some(Summary::from_bytes(&hello.summary)?) };
+        Ok(Self { node, cases_held: hello.cases_held, head_tokens, clock, summary })
+    }
+}
+
+impl From<Differences> for pb::Differences {
+    fn from(Differences { buckets, differing }: Differences) -> Self {
+        Self { buckets, differing: differing.into_iter().collect() }
+    }
+}
+
+impl From<pb::Differences> for Differences {
+    fn from(pb::Differences { buckets, differing }: pb::Differences) -> Self {
+        Self { buckets, differing: differing.into_iter().collect() }
     }
 }
 
@@ -93,6 +109,8 @@ pub fn up_to_wire(message: ToManager) -> pb::ReplicaMessage {
         ToManager::Fault { case, detail } => Up::Fault(pb::Fault { case_id: case.to_string(), detail }),
         ToManager::Fetch(fetch) => Up::Fetch(fetch.into()),
         ToManager::Offer(entry) => Up::Offer(entry_to_wire(*entry, true)),
+        ToManager::Summary(summary) => Up::Summary(summary.to_bytes()),
+        ToManager::OpeningReads(count) => Up::OpeningReads(count),
         ToManager::Clock(clock) => Up::Clock(clock.to_string()),
         ToManager::Acts { number, acts } => {
             Up::Acts(pb::ForwardedActs { number, acts: acts.into_iter().map(forwarded).collect() })
@@ -114,6 +132,8 @@ pub fn up_from_wire(
         Up::Fault(fault) => ToManager::Fault { case: fault.case_id.parse()?, detail: fault.detail },
         Up::Fetch(fetch) => ToManager::Fetch(fetch.try_into()?),
         Up::Offer(entry) => ToManager::Offer(Box::new(entry.try_into()?)),
+        Up::Summary(bytes) => ToManager::Summary(Summary::from_bytes(&bytes)?),
+        Up::OpeningReads(count) => ToManager::OpeningReads(count),
         Up::Clock(clock) => ToManager::Clock(Time::from_rfc3339(&clock)?),
         Up::Acts(pb::ForwardedActs { number, acts }) => {
             require!(acts.len() <= BATCH_ACTS_MAX, TooLarge, "one message forwards at most {BATCH_ACTS_MAX} acts");
@@ -149,6 +169,10 @@ pub fn down_to_wire<Entries, I: Iterator<Item = Entry>>(
         }
         ToReplica::Fetch(fetch) => push(Down::Fetch(fetch.into())),
         ToReplica::HeadToken(token) => push(Down::HeadToken(token.0)),
+        ToReplica::Differences(differences) => push(Down::Differences(differences.into())),
+        ToReplica::Progress(LinkProgress { lag, is_caught_up, is_paused }) => {
+            push(Down::Progress(pb::LinkProgress { lag, caught_up: is_caught_up, paused: is_paused }))
+        }
         ToReplica::Clock(clock) => push(Down::Clock(clock.to_string())),
         ToReplica::Reseed(Reseed { seed, position, provoked_by }) => push(Down::Reseed(pb::Reseed {
             seed: Some((&seed).into()),
@@ -174,6 +198,10 @@ pub fn down_from_wire(message: pb::ManagerMessage) -> Result<ToReplica> {
                 HeadToken::BYTES_MAX
             );
             ToReplica::HeadToken(HeadToken(token))
+        }
+        Down::Differences(differences) => ToReplica::Differences(differences.into()),
+        Down::Progress(pb::LinkProgress { lag, caught_up, paused }) => {
+            ToReplica::Progress(LinkProgress { lag, is_caught_up: caught_up, is_paused: paused })
         }
         Down::Clock(clock) => ToReplica::Clock(Time::from_rfc3339(&clock)?),
         Down::ReadAnswer(answer) if answer.paused => ToReplica::Paused(answer.case_id.parse()?),

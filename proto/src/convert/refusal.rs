@@ -26,7 +26,7 @@ pub fn code_of(reason: Reason) -> Code {
         PastTail => Code::OutOfRange,
         HistoryReplaced => Code::Aborted,
         RateLimited => Code::ResourceExhausted,
-        ManagerAway | CatchingUp | Recovering | DiskFailed | DatabaseAway | Stopping => Code::Unavailable,
+        ManagerAway | CatchingUp | Recovering | DiskFailed | DatabaseAway | Starting | Stopping => Code::Unavailable,
         Damaged => Code::DataLoss,
     }
 }

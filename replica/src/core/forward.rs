@@ -13,7 +13,7 @@ use caseledger_shared::{
     refusal,
     refusal::{Refusal, Result},
     require,
-    timing::ANSWER_WAIT_MAX,
+    timing::{ANSWER_WAIT_MAX, TRANSFER_MAX, on_slowest_link},
 };
 
 use super::{sync::SyncSchedule, sync_state::Heard};
@@ -27,6 +27,7 @@ pub type Reply = Box<dyn FnOnce(Result<Vec<Result<Receipt>>>) + Send>;
 
 struct Batch {
     acts: Vec<Submission>,
+    bytes: usize,
     deadline: Duration,
     reply: Reply,
 }
@@ -37,6 +38,10 @@ pub(super) struct Forwarder {
     /// The number of the next batch, and of the first that the present link has not been given.
     next: u64,
     unsent: u64,
+    /// Of all the batches.
+    bytes: usize,
+    /// When data last arrived on the link.
+    pub flowed_at: Duration,
 }
 
 fn away(why: &str) -> Refusal {
@@ -75,19 +80,46 @@ impl Forwarder {
     pub fn link_closed(&mut self, failure: Option<&str>) {
         self.unsent = 0;
         if let Some(failure) = failure {
+            self.bytes = 0;
             std::mem::take(&mut self.batches).into_values().for_each(|batch| (batch.reply)(Err(away(failure))));
         }
     }
 
+    /// What the acts that have had no answer take.
+    pub fn unanswered_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether to stop waiting for something that should have come by `deadline`.
+    pub fn gives_up(&self, deadline: Duration, now: Duration) -> bool {
+        now >= deadline.max(self.flowed_at + ANSWER_WAIT_MAX).min(deadline + TRANSFER_MAX)
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Batch> {
+        self.batches.remove(&number).inspect(|batch| self.bytes -= batch.bytes)
+    }
+
     pub fn expire(&mut self, now: Duration) {
-        while let Some(oldest) = self.batches.first_entry().filter(|oldest| oldest.get().deadline <= now) {
-            (oldest.remove().reply)(Err(away("it has not answered")));
+        while let Some((number, oldest)) = self.batches.first_key_value()
+            && self.gives_up(oldest.deadline, now)
+            && let Some(oldest) = self.remove(*number)
+        {
+            (oldest.reply)(Err(away("it has not answered")));
+        }
+    }
+
+    /// On a new link, asks again about the cases whose answer the waiting acts need.
+    pub fn ask_again(&self, sync: &mut SyncSchedule, now: Now) {
+        for case in self.batches.values().flat_map(|batch| &batch.acts).filter_map(|act| act.case) {
+            if sync.cases.get(&case).is_some_and(|state| state.heard.is_none()) {
+                sync.read_afresh(case, now);
+            }
         }
     }
 
     /// `results` are those of the acts that were fit to send.
     pub fn answer(&mut self, number: u64, results: Vec<Result<Receipt>>) {
-        let Some(Batch { acts, reply, .. }) = self.batches.remove(&number) else { return };
+        let Some(Batch { acts, reply, .. }) = self.remove(number) else { return };
         let mut results = results.into_iter();
         let result = |act: Submission| act.draft.map_or_else(|refusal| Some(Err(refusal)), |_| results.next());
         reply(acts.into_iter().map(result).collect::<Option<_>>().ok_or_else(|| away("its answer is incomplete")));
@@ -119,11 +151,14 @@ impl Forwarder {
             if sync.cases.get(&case).is_none_or(|state| !state.is_seeded && state.heard.is_some()) {
                 sync.cases.entry(case).or_default().heard = None;
                 sync.read_afresh(case, now);
-            } else if sync.cases[&case].next_read.is_none() {
+            } else if sync.cases[&case].heard.is_none() && sync.cases[&case].next_read.is_none() {
                 sync.read_afresh(case, now);
             }
         }
-        self.batches.insert(self.next, Batch { acts, deadline: now.uptime + ANSWER_WAIT_MAX, reply });
+        let bytes = acts.iter().map(Submission::bytes).sum();
+        self.bytes += bytes;
+        let deadline = now.uptime + ANSWER_WAIT_MAX + on_slowest_link(self.bytes).min(TRANSFER_MAX);
+        self.batches.insert(self.next, Batch { acts, bytes, deadline, reply });
         self.next += 1;
         sync.sender.wake();
     }
@@ -134,7 +169,7 @@ impl Forwarder {
         while let Some((number, batch)) = self.batches.range(self.unsent..).next() {
             let (number, cases) = (*number, BTreeSet::from_iter(batch.acts.iter().filter_map(|act| act.case)));
             let Some(refusal) = cases.into_iter().find_map(|case| check_may_act(ledger, case).err()) else { return };
-            if let Some(batch) = self.batches.remove(&number) {
+            if let Some(batch) = self.remove(number) {
                 (batch.reply)(Err(away(&refusal.message)));
             }
         }

@@ -20,18 +20,32 @@ impl<'a> From<&'a mut Replica> for ReplicaReader<'a> {
 
 impl ReplicaReader<'_> {
     /// Returns what the new link opens with.
-    pub fn link_opened(self, now: Now) -> Result<Hello> {
-        let head_tokens = self.0.head_tokens()?;
-        self.0.link = LinkState::Connected;
-        // The next manager may be one that does not know this message.
-        self.0.outbox.retain(|message| !matches!(message, ToManager::Clock(_)));
-        Ok(Hello { node: self.0.ledger.node, cases_held: self.0.sync.greet(now), head_tokens, clock: Some(now.wall) })
+    pub fn link_opened(self, takes_summaries: bool, now: Now) -> Result<Hello> {
+        self.0.hello(takes_summaries, now)
+    }
+
+    /// Data is arriving on the link, so whatever has not come may be waiting behind it.
+    pub fn link_flows(self, now: Now) {
+        self.0.forwarder.flowed_at = now.uptime;
+    }
+
+    /// Is ready once the catch-up after a start is over.
+    pub fn poll_caught_up(self, waker: &Waker) -> Poll<Result<()>> {
+        self.0.poll_caught_up(waker)
+    }
+
+    /// Has the case sent ahead of those that nobody waits for, if it is not here yet.
+    pub fn ask_for(self, case: CaseId, now: Now) {
+        if !self.0.sync.cases.contains_key(&case) {
+            self.0.sync.read_afresh(case, now);
+        }
     }
 
     /// With a `failure`, an attempt to open a link has failed, and the manager counts as away.
     pub fn link_closed(self, failure: Option<String>) {
         self.0.forwarder.link_closed(failure.as_deref());
         self.0.link = failure.map_or(LinkState::Connecting, LinkState::Down);
+        self.0.opening.waiter.wake();
     }
 
     /// A link that was up has ended, and not because it was due to be renewed.
@@ -45,7 +59,7 @@ impl ReplicaReader<'_> {
         if self.0.link == LinkState::Connected {
             self.0.forwarder.take_acts(&mut self.0.ledger, &mut self.0.sync, &mut messages, now)?;
         }
-        self.0.take_statements(&mut messages)?;
+        self.0.take_statements(&mut messages, now)?;
         // Offers have a message to themselves.
         if messages.is_empty() {
             self.0.backfill.take_offers(&mut self.0.ledger.store, &mut messages)?;

@@ -8,13 +8,13 @@ use caseledger_shared::{
 
 use super::{LinkState, Replica, sync_state::Heard};
 
-/// What one poll yields, so that it fits in a message.
-const POLL_MESSAGES: usize = 4096;
+/// What one poll yields, so that on a slow link acts do not wait long behind it.
+const POLL_MESSAGES: usize = 200;
 
 impl Replica {
-    pub(super) fn take_statements(&mut self, messages: &mut Vec<ToManager>) -> Result<()> {
+    pub(super) fn take_statements(&mut self, messages: &mut Vec<ToManager>, now: Now) -> Result<()> {
         while messages.len() < POLL_MESSAGES && self.link == LinkState::Connected {
-            if let Some(case) = self.sync.next_read() {
+            if let Some(case) = self.sync.next_read(now) {
                 messages.push(ToManager::Read(Statement { case, position: self.tail(case)? }));
             } else if let Some(case) = self.sync.next_reject() {
                 if self.ledger.forks.is_forked(case) {
@@ -56,6 +56,12 @@ impl Replica {
             Some((_, position)) if self.buffer.count(case) == 0 && self.tail(case)? == Some(position) => {
                 self.sync.close_gap(case)
             }
+            _ => {}
+        }
+        match verdict {
+            Some((Standing::AtTail, position)) if self.tail(case)? == Some(position) => self.sync.stop_reading(case),
+            // It has come unasked, since the manager misses an acknowledgement.
+            _ if self.sync.state(case).next_read.is_none() => self.sync.read_afresh(case, now),
             _ => {}
         }
         self.sync.sender.wake();

@@ -1,6 +1,6 @@
 //! How a replica is doing.
 
-use std::ops::Bound;
+use std::{ops::Bound, time::Duration};
 
 use caseledger_ledger::{Forks, Health, Measure, SetAside};
 use caseledger_shared::{
@@ -9,7 +9,10 @@ use caseledger_shared::{
     refusal::Result,
 };
 
-use super::{LinkState, Replica, sync_state::Heard};
+use super::{
+    LinkState, Replica,
+    sync_state::{Heard, SyncState},
+};
 
 /// Since the start. On a healthy link they all stay at zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +54,16 @@ pub struct CaseStatus {
 }
 
 impl Replica {
+    /// What the acts take that the manager has not answered.
+    pub fn unanswered_bytes(&self) -> usize {
+        self.forwarder.unanswered_bytes()
+    }
+
+    /// Whether to stop waiting for something from the manager that should have come by this uptime.
+    pub fn gives_up(&self, deadline: Duration, now: Now) -> bool {
+        self.forwarder.gives_up(deadline, now.uptime)
+    }
+
     pub fn link_state(&self) -> &LinkState {
         &self.link
     }
@@ -87,14 +100,15 @@ impl Replica {
 
     /// Those of them that are not simply following.
     pub fn troubled_cases(&self, range: (Bound<CaseId>, Bound<CaseId>)) -> Vec<CaseId> {
-        let damaged: Vec<_> = self.ledger.store.cases_to_repair().collect();
-        self.cases(range)
-            .filter(|case| {
-                damaged.binary_search(case).is_ok()
-                    || self.ledger.is_doubted(*case)
-                    || self.progress(*case) != Condition::Following
-            })
-            .collect()
+        let is_troubled = |(case, state): &(&CaseId, &SyncState)| match state.is_seeded {
+            true => {
+                self.ledger.store.needs_repair(**case)
+                    || self.ledger.is_doubted(**case)
+                    || self.progress(**case, state) != Condition::Following
+            }
+            false => self.buffer.count(**case) > 0,
+        };
+        self.sync.cases.range(range).filter(is_troubled).map(|(case, _)| *case).collect()
     }
 
     pub fn condition(&mut self, case: CaseId) -> Result<Condition> {
@@ -104,18 +118,18 @@ impl Replica {
         if self.ledger.forks.is_forked(case) {
             return Ok(Condition::Forked(Forks::describe(&self.ledger.store, case)?.unwrap_or_default()));
         }
-        Ok(self.ledger.dispute(case)?.map_or_else(|| self.progress(case), Condition::Disputed))
+        let dispute = self.ledger.dispute(case)?.map(Condition::Disputed);
+        let state = self.sync.cases.get(&case).filter(|state| state.is_seeded);
+        Ok(dispute.or(state.map(|state| self.progress(case, state))).unwrap_or(Condition::AwaitingSeed))
     }
 
-    fn progress(&self, case: CaseId) -> Condition {
-        let Some(state) = self.sync.cases.get(&case).filter(|state| state.is_seeded) else {
-            return Condition::AwaitingSeed;
-        };
+    fn progress(&self, case: CaseId, state: &SyncState) -> Condition {
         match (&state.stuck, state.heard) {
             (Some(reason), _) => Condition::Stuck(reason.to_string()),
             (_, Some(Heard::Split)) => Condition::Split,
             (_, Some(Heard::NoSuchCase)) => Condition::UnknownToManager,
             (_, Some(Heard::Paused)) => Condition::ManagerRecovering,
+            _ if self.opening.progress.is_paused => Condition::ManagerRecovering,
             _ if state.gap.is_some() => Condition::Gap,
             _ if self.clocks.unsigned.contains(&case) => Condition::ClocksDiffer(
                 "the last entry is dated over 5 minutes ahead of this replica's clock, so it withholds its signature"
@@ -127,36 +141,30 @@ impl Replica {
 
     pub(super) fn own_measures(&mut self) -> Vec<Measure> {
         let Counters { buffered, rejects, faults, repairs } = self.counters;
-        let conditions: Vec<_> = self
-            .troubled_cases((Bound::Unbounded, Bound::Unbounded))
-            .into_iter()
-            .flat_map(|case| self.condition(case))
-            .collect();
-        let count = |is_it: fn(&&Condition) -> bool| conditions.iter().filter(is_it).count() as u64;
+        let troubled = self.troubled_cases((Bound::Unbounded, Bound::Unbounded));
+        let stuck = self.sync.cases.values().filter(|state| state.stuck.is_some()).count();
+        let forked = troubled.iter().filter(|case| self.ledger.forks.is_forked(**case)).count();
         vec![
             Measure("held_entries_total", "Entries that had to wait for their predecessor or their seed.", buffered),
             Measure("rejects_total", "Rejects sent or received.", rejects),
             Measure("faults_total", "Entries that a replica dropped as false or refused.", faults),
             Measure("repairs_total", "Splits repaired.", repairs),
             Measure("held_bytes", "What the entries that wait now take.", self.buffer.bytes() as u64),
+            Measure(
+                "lag_entries",
+                "Entries that the manager last said this replica has not acknowledged.",
+                self.opening.progress.lag,
+            ),
             Measure("link_drops_total", "Links that have ended by a failure.", self.link_drops.total),
             Measure("links", "Links that are up.", (self.link == LinkState::Connected).into()),
-            Measure(
-                "stuck_cases",
-                "Cases whose next entry breaks their rules.",
-                count(|case| matches!(case, Condition::Stuck(_))),
-            ),
-            Measure(
-                "forked_cases",
-                "Cases of which the manager has signed two histories.",
-                count(|case| matches!(case, Condition::Forked(_))),
-            ),
+            Measure("stuck_cases", "Cases whose next entry breaks their rules.", stuck as u64),
+            Measure("forked_cases", "Cases of which the manager has signed two histories.", forked as u64),
             Measure(
                 "clock_in_doubt",
                 "1 while this replica's clock and the manager's differ.",
                 self.clocks.warning.is_some().into(),
             ),
-            Measure("troubled_cases", "Cases that are not simply following.", conditions.len() as u64),
+            Measure("troubled_cases", "Cases that are not simply following.", troubled.len() as u64),
         ]
     }
 

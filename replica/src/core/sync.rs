@@ -1,4 +1,4 @@
-//! When a replica states its position: Reads on connecting, after progress and in quiet periods; Rejects for gaps.
+//! When a replica states its position: Reads on connecting and after progress, until it is at the tail; Rejects for gaps.
 //!
 //! Both names are Vultron's. A *Read* says "my tail is here", and a *Reject* "I have a gap: replay from my tail".
 
@@ -12,14 +12,20 @@ use caseledger_ledger::WakerSlot;
 use caseledger_shared::{
     case::Received,
     chain::{CaseId, GapBuffer, NodeId, Now, Position},
-    timing::{ACKNOWLEDGE_DELAY, GAP_MEMORY, QUIET_READ, REJECT},
+    summary::{Differences, Digest},
+    timing::{ACKNOWLEDGE_DELAY, GAP_MEMORY, REJECT, REPEAT_READ},
 };
 
 use super::sync_state::{Gap, SyncState};
 
+/// Keeps one tick short.
+const DUE_PER_TICK: usize = 1024;
+
 /// What is to be said, and when. Positions are filled in as the messages leave.
 #[derive(Default)]
 struct Timers {
+    /// The Reads that the link opens with. They go first, since the manager counts them.
+    opening_reads: Vec<CaseId>,
     reads: BTreeSet<CaseId>,
     rejects: BTreeSet<CaseId>,
     next_reads: BTreeSet<(Duration, CaseId)>,
@@ -48,15 +54,15 @@ pub(super) struct SyncSchedule {
     /// One for each case that has a seed, buffered entries or a waiting act here.
     pub cases: BTreeMap<CaseId, SyncState>,
     timers: Timers,
-    /// It spreads the quiet Reads of different nodes over different times.
+    /// It spreads the repeated Reads of different nodes over different times.
     node: NodeId,
     /// Whoever polls the link for something to send.
     pub sender: WakerSlot,
 }
 
 impl SyncSchedule {
-    pub fn new(node: NodeId, seeded: Vec<CaseId>) -> Self {
-        let cases = seeded.into_iter().map(|case| (case, SyncState::seeded())).collect();
+    pub fn new(node: NodeId, tails: Vec<(CaseId, Position)>) -> Self {
+        let cases = tails.into_iter().map(|(case, tail)| (case, SyncState::seeded(tail))).collect();
         Self { cases, timers: Timers::default(), node, sender: WakerSlot::default() }
     }
 
@@ -64,8 +70,25 @@ impl SyncSchedule {
         self.cases.entry(case).or_default()
     }
 
-    pub fn next_read(&mut self) -> Option<CaseId> {
-        self.timers.reads.pop_first()
+    pub fn next_read(&mut self, now: Now) -> Option<CaseId> {
+        let Some(case) = self.timers.opening_reads.pop() else { return self.timers.reads.pop_first() };
+        if self.cases.contains_key(&case) {
+            self.read_afresh(case, now);
+        }
+        self.timers.reads.remove(&case);
+        Some(case)
+    }
+
+    /// The digest of each case that has a seed.
+    pub fn digests(&self) -> impl Iterator<Item = (CaseId, Digest)> + Clone {
+        self.cases.iter().filter(|(_, state)| state.is_seeded).map(|(case, state)| (*case, state.digest))
+    }
+
+    /// The manager knows that the replica is at the tail, so there is nothing more to say until that moves.
+    pub fn stop_reading(&mut self, case: CaseId) {
+        if let Some(state) = self.cases.get_mut(&case) {
+            self.timers.read_at(case, state, None);
+        }
     }
 
     pub fn next_reject(&mut self) -> Option<CaseId> {
@@ -76,36 +99,34 @@ impl SyncSchedule {
         self.timers.rejects.contains(&case)
     }
 
-    /// Starts a link's timers, and returns how many Reads it opens with.
-    pub fn greet(&mut self, now: Now) -> u32 {
-        let cases: Vec<_> = self
-            .cases
-            .iter()
-            .map(|(case, state)| (*case, state.is_seeded || state.next_read.is_some(), state.gap.is_some()))
-            .collect();
-        for (case, is_asked_about, has_gap) in &cases {
-            if *is_asked_about {
-                self.read_afresh(*case, now);
-            }
-            if *has_gap {
-                self.timers.rejects.insert(*case);
-            }
-        }
-        self.timers.reads.len().try_into().unwrap_or(u32::MAX)
+    /// On a new link, each open gap draws a Reject.
+    pub fn begin_link(&mut self) {
+        self.timers.opening_reads.clear();
+        self.timers.rejects.extend(self.timers.next_rejects.iter().map(|(_, case)| *case));
     }
 
-    /// Sends a Read now, and starts the quiet waits over.
+    /// Has the cases stated that may differ from the manager's, or that it has not yet called up to date. Returns how many.
+    pub fn open_with_reads(&mut self, differences: &Differences) -> u32 {
+        let is_due = |(case, state): &(&CaseId, &SyncState)| {
+            state.next_read.is_some() || state.is_seeded && differences.contains(**case)
+        };
+        self.timers.opening_reads = self.cases.iter().rev().filter(is_due).map(|(case, _)| *case).collect();
+        self.sender.wake();
+        self.timers.opening_reads.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Sends a Read now, and starts the waits over.
     pub fn read_afresh(&mut self, case: CaseId, now: Now) {
-        self.cases.entry(case).or_default().quiet_wait = Duration::ZERO;
+        self.cases.entry(case).or_default().repeat_wait = Duration::ZERO;
         self.read_now(case, now);
     }
 
     fn read_now(&mut self, case: CaseId, now: Now) {
         let Some(state) = self.cases.get_mut(&case) else { return };
-        state.quiet_wait = QUIET_READ.after(state.quiet_wait);
-        // Cases that went quiet together are spread over a further quarter of the wait.
+        state.repeat_wait = REPEAT_READ.after(state.repeat_wait);
+        // Cases that were stated together are spread over a further quarter of the wait.
         let spread = foldhash::fast::FixedState::default().hash_one((case, self.node)) as u32 % 256;
-        self.timers.read_at(case, state, Some(now.uptime + state.quiet_wait + state.quiet_wait * spread / 1024));
+        self.timers.read_at(case, state, Some(now.uptime + state.repeat_wait + state.repeat_wait * spread / 1024));
         self.timers.reads.insert(case);
         self.sender.wake();
     }
@@ -118,7 +139,7 @@ impl SyncSchedule {
     /// The case's tail has moved to `tail`, and the buffer has been drained.
     pub fn note_progress(&mut self, buffer: &GapBuffer<Received>, case: CaseId, tail: Position, now: Now) {
         let state = self.cases.entry(case).or_default();
-        (state.is_seeded, state.quiet_wait) = (true, Duration::ZERO);
+        (state.is_seeded, state.repeat_wait) = (true, Duration::ZERO);
         let soon = now.uptime + ACKNOWLEDGE_DELAY;
         if state.next_read.is_none_or(|at| at > soon) {
             self.timers.read_at(case, state, Some(soon));
@@ -169,9 +190,9 @@ impl SyncSchedule {
         buffer: &GapBuffer<Received>,
         has_waiting_act: impl Fn(CaseId) -> bool,
     ) {
-        if buffer.count(case) == 0
+        if let Some(state) = self.cases.get_mut(&case).filter(|state| !state.is_seeded)
+            && buffer.count(case) == 0
             && !has_waiting_act(case)
-            && let Some(state) = self.cases.get_mut(&case).filter(|state| !state.is_seeded)
         {
             self.timers.read_at(case, state, None);
             self.timers.set_gap(case, state, None);
@@ -188,7 +209,7 @@ impl SyncSchedule {
         now: Now,
     ) {
         let due = |timers: &BTreeSet<(Duration, CaseId)>| -> Vec<_> {
-            timers.iter().take_while(|(at, _)| *at <= now.uptime).map(|(_, case)| *case).collect()
+            timers.iter().take_while(|(at, _)| *at <= now.uptime).take(DUE_PER_TICK).map(|(_, case)| *case).collect()
         };
         for case in due(&self.timers.next_reads) {
             self.forget_if_idle(case, buffer, &has_waiting_act);

@@ -2,16 +2,22 @@
 
 use std::time::Duration;
 
-use caseledger_shared::chain::Position;
+use caseledger_shared::{
+    chain::Position,
+    summary::{Digest, digest_of},
+};
 
 #[derive(Debug, Default)]
 pub struct SyncState {
     pub is_seeded: bool,
+    /// Of its tail, as of the last tick.
+    pub digest: Digest,
     /// What the manager last said of this replica's position. None until it has answered since the start.
     pub heard: Option<Heard>,
+    /// None once the manager has answered that the replica is at the tail.
     pub next_read: Option<Duration>,
-    /// How long the case must then stay quiet for another Read.
-    pub quiet_wait: Duration,
+    /// How long after that the Read is repeated.
+    pub repeat_wait: Duration,
     pub gap: Option<Box<Gap>>,
     /// Why `apply` refused the last entry that extended the tail.
     pub stuck: Option<Box<str>>,
@@ -41,7 +47,7 @@ pub struct Gap {
 }
 
 impl SyncState {
-    pub fn seeded() -> Self {
-        Self { is_seeded: true, ..Self::default() }
+    pub fn seeded(tail: Position) -> Self {
+        Self { is_seeded: true, digest: digest_of(tail.hash), ..Self::default() }
     }
 }

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use caseledger_client::{dial::Authorized, is_passing, system::random_uuid};
+use caseledger_client::{
+    dial::Authorized,
+    is_passing,
+    system::{now, random_uuid},
+};
 use caseledger_ledger::{Core, Purpose};
 use caseledger_node::{Backend, Node, Receipts, Upstream};
 use caseledger_proto::{
@@ -16,32 +20,32 @@ use caseledger_shared::{
     messages::{Receipt, Submission},
     refusal,
     refusal::Result,
+    require,
+    timing::{ANSWER_WAIT_MAX, REDIAL},
 };
-use tokio::sync::oneshot;
+use futures_util::{StreamExt, TryFutureExt, stream::BoxStream};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 use tonic::Status;
 
 use super::Service;
 use crate::core::{Replica, check_receipt};
 
-/// How long an answer waits for this replica to apply an entry that the manager has committed.
-const APPLY_WAIT_MAX: Duration = Duration::from_secs(30);
-
 /// Waits until this replica holds the position durably.
 async fn applied(node: &Node<Replica>, case: CaseId, position: Position) -> Result<()> {
-    let mut watch = node.watch(case);
-    let waiting = async {
-        while !node.read(|replica, _| replica.role().holds(case, position)).await? {
-            watch.moved().await;
-        }
-        Ok(())
-    };
-    tokio::time::timeout(APPLY_WAIT_MAX, waiting).await.unwrap_or_else(|_| {
-        let index = position.index;
-        Err(refusal!(
+    let (mut watch, deadline) = (node.watch(case), now().uptime + ANSWER_WAIT_MAX);
+    while !node.read(|replica, _| replica.role().holds(case, position)).await? {
+        require!(
+            !node.peek(|replica, now| replica.gives_up(deadline, now)),
             ManagerAway,
-            "the manager has committed entry {index} of {case}, but this replica has not applied it; see this replica's status"
-        ))
-    })
+            "the manager has committed entry {} of {case}, but this replica has not applied it; see this replica's status",
+            position.index
+        );
+        _ = timeout(Duration::from_secs(1), watch.moved()).await;
+    }
+    Ok(())
 }
 
 impl Service {
@@ -51,11 +55,15 @@ impl Service {
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        let mut is_repeat = false;
+        let (mut is_repeat, _awaited) = (false, self.link.await_answer());
         loop {
             let (link, channel) = self.link.channel().await?;
             let client = LedgerClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
-            let status = match call(client).await {
+            let answer = tokio::select! {
+            answer = call(client) => answer,
+            () = self.link.ended(link) => Err(Status::unavailable("the link has ended")),
+            };
+            let status = match answer {
                 Ok(response) => return Ok(response.into_inner()),
                 Err(status) => status,
             };
@@ -83,6 +91,26 @@ impl Upstream for Service {
         };
         required(self.pass_on(get).await?.case, "case")
     }
+
+    fn watch_invitations(&self) -> BoxStream<'static, pb::WatchCasesResponse> {
+        let request = pb::WatchCasesRequest { subject: pb::WatchSubject::Invitations.into(), report_caught_up: true };
+        let link = self.link.clone();
+        Box::pin(async_stream::stream! {
+            loop {
+                if let Ok((id, channel)) = link.channel().await {
+                    yield pb::WatchCasesResponse::default();
+                    let mut manager = LedgerClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
+                    let responses = async { manager.watch_cases(request).await.map(tonic::Response::into_inner) };
+                    for await response in responses.try_flatten_stream().take_until(link.ended(id)) {
+                        // A manager of release 0.1 sends positions, whatever it is asked.
+                        let Ok(response @ pb::WatchCasesResponse { ledger_position: None, .. }) = response else { break };
+                        yield response;
+                    }
+                }
+                sleep(REDIAL.longest).await;
+            }
+        })
+    }
 }
 
 #[tonic::async_trait]
@@ -107,6 +135,7 @@ impl Backend for Service {
         };
         let case = required(self.pass_on(create).await?.case, "case")?;
         let id = required(case.seed.as_ref(), "seed")?.case_id.parse()?;
+        self.node.peek(|replica, now| replica.role().ask_for(id, now));
         applied(&self.node, id, required(optional_position(case.ledger_position.clone())?, "ledger_position")?).await?;
         Ok(case)
     }

@@ -1,10 +1,10 @@
 //! The replica's own gRPC: the `Replica` service, and its side of `Ledger`'s writes, which it passes on to the manager.
 //!
 //! A write is answered only once this replica has applied its entry, so a client always reads what it has written.
-//! `catch_up` says when it is ready after a start. It leaves out every decision.
+//!  It leaves out every decision.
 
 mod backend;
-mod catch_up;
+
 mod replica;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use std::ops::Bound;
 
 use caseledger_ledger::{Core, Reader};
-use caseledger_node::{Answer, ResponseStream, caller, page_of, respond, respond_with_stream};
+use caseledger_node::{Answer, ResponseStream, caller, memory_of, page_of, respond, respond_with_pages};
 use caseledger_proto::{
     self as pb,
     convert::{announced, entries_to_wire, required},
@@ -18,6 +18,9 @@ use tonic::Request;
 
 use super::Service;
 use crate::core::{CaseStatus, Condition, Counters, LinkState, Outcome, Replica};
+
+/// How many cases are looked at under the lock at a time.
+const CASES_AT_ONCE: usize = 128;
 
 #[tonic::async_trait]
 impl pb::node::replica_server::Replica for Service {
@@ -75,8 +78,17 @@ impl pb::node::replica_server::Replica for Service {
             let given = |id: &String| Some(id).filter(|id| !id.is_empty()).map(|id| id.parse::<CaseId>()).transpose();
             let (only, after) = (given(&request.case_id)?, given(&request.page_token)?);
             let catching_up = self.node.is_catching_up();
-            let status =
+            let (mut status, cases) =
                 self.node.read(|replica, now| status(replica, only, after, request.troubled_only, now)).await?;
+            for some in cases.chunks(CASES_AT_ONCE) {
+                self.node.warm(some.iter().copied()).await;
+                let show = |replica: &mut Reader<'_, Replica>, _| {
+                    some.iter()
+                        .map(|case| replica.role().case_status(*case).map(case_to_wire))
+                        .collect::<Result<Vec<_>>>()
+                };
+                status.cases.extend(self.node.read(show).await?);
+            }
             Ok(pb::GetStatusResponse { catching_up, ..status })
         })
         .await
@@ -84,25 +96,27 @@ impl pb::node::replica_server::Replica for Service {
 
     async fn read_set_aside(&self, request: Request<pb::ReadSetAsideRequest>) -> Answer<Self::ReadSetAsideStream> {
         let node = self.node.clone();
-        respond_with_stream(async_stream::try_stream! {
-            let actor = caller(&request)?.actor;
+        respond_with_pages(async_stream::try_stream! {
+            let (actor, memory) = (caller(&request)?.actor, memory_of(&request));
             let case: CaseId = request.into_inner().case_id.parse()?;
             let mut after = String::new();
             while let Some((token, plan)) = node.read(|replica, _| replica.view(case, &actor)?.plan_set_aside(&after)).await? {
                 after = token;
-                yield pb::ReadSetAsideResponse { entries: entries_to_wire(node.read_entries(plan)?, false) };
+                let room = memory.room_to_send(plan.wire_bytes()).await;
+                yield (pb::ReadSetAsideResponse { entries: entries_to_wire(node.read_entries(plan)?, false) }, room);
             }
         })
     }
 }
 
+/// With the cases that the page is still to be filled with.
 fn status(
     replica: &mut Reader<'_, Replica>,
     only: Option<CaseId>,
     after: Option<CaseId>,
     troubled_only: bool,
     now: Now,
-) -> Result<pb::GetStatusResponse> {
+) -> Result<(pb::GetStatusResponse, Vec<CaseId>)> {
     let range = match only {
         Some(case) => (Bound::Included(case), Bound::Included(case)),
         None => (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded),
@@ -120,16 +134,13 @@ fn status(
         LinkState::Down(failure) => (pb::LinkState::Down, failure.clone()),
     };
     let Counters { buffered, rejects, faults, repairs } = replica.counters();
-    Ok(pb::GetStatusResponse {
+    let status = pb::GetStatusResponse {
         node_id: replica.ledger().node.to_string(),
         link: link.into(),
         link_error,
         link_warning: replica.link_warning(now).unwrap_or_default(),
         catching_up: false,
-        cases: cases
-            .into_iter()
-            .map(|case| replica.role().case_status(case).map(case_to_wire))
-            .collect::<Result<_>>()?,
+        cases: Vec::new(),
         next_page_token,
         entries_held: buffered,
         rejects,
@@ -137,7 +148,8 @@ fn status(
         repairs,
         buffer_bytes: replica.buffer_bytes() as u64,
         clock_warning: replica.clock_warning().unwrap_or_default().into(),
-    })
+    };
+    Ok((status, cases))
 }
 
 fn case_to_wire(status: CaseStatus) -> pb::CaseStatus {

@@ -218,6 +218,25 @@ impl CaseState {
         }
     }
 
+    /// The state without what grows with its history. It shows the same, and takes the same entries, but no longer
+    /// refuses one for an id that has been used.
+    pub fn without_history(&self) -> Self {
+        let named = self.named.iter().filter(|(_, named)| **named != ObjectRef::Act);
+        Self {
+            seed: self.seed.clone(),
+            name: self.name.clone(),
+            participants: self.participants.clone(),
+            seats: self.seats.clone(),
+            reports: self.reports.clone(),
+            versions: self.versions.clone(),
+            offer: self.offer.clone(),
+            named: named.map(|(id, named)| (id.clone(), *named)).collect(),
+            terms: self.terms.clone(),
+            milestones: Vec::new(),
+            ..*self
+        }
+    }
+
     pub fn participant(&self, actor: &ActorId) -> Option<&Participant> {
         self.participants.get(*self.seats.get(actor)?)
     }
@@ -265,6 +284,6 @@ pub struct Term {
     /// `i32::MAX` while it lasts.
     pub last: i32,
     pub master: PublicKey,
-    /// It cannot validation, and still counts among the validators, so that revocations cannot lower the bar.
+    /// It cannot sign, and still counts among the validators, so that revocations cannot lower the bar.
     pub is_revoked: bool,
 }

@@ -2,7 +2,7 @@
 
 use super::{
     machines::VersionState,
-    state::{Access, CaseState, Consent, FullCase, MANAGER, Membership, Participant, Role, Version},
+    state::{Access, CaseState, Consent, FullCase, MANAGER, Membership, Participant, Role, SeatNumber, Version},
 };
 use crate::{
     chain::{ActorId, CaseId, Position, Time},
@@ -68,8 +68,22 @@ impl CaseState {
 
     /// The Invites that `actor` may answer.
     pub fn invitations(&self, actor: &ActorId) -> Vec<Invitation<'_>> {
-        let open_to = |participant: &&Participant| !self.closed && !participant.is_revoked();
-        let Some(participant) = self.participant(actor).filter(open_to) else { return Vec::new() };
+        self.seats.get(actor).map_or_else(Vec::new, |seat| self.invitations_of(*seat))
+    }
+
+    /// For each participant, whether it has an invitation, or an ended embargo to be told of.
+    pub fn who_is_asked(&self) -> impl Iterator<Item = bool> {
+        self.participants.iter().enumerate().map(|(seat, participant)| {
+            !self.invitations_of(seat).is_empty()
+                || self.last_binding(participant).is_some_and(|(_, has_ended)| has_ended)
+        })
+    }
+
+    fn invitations_of(&self, seat: SeatNumber) -> Vec<Invitation<'_>> {
+        let participant = &self.participants[seat];
+        if self.closed || participant.is_revoked() {
+            return Vec::new();
+        }
         let plain = |kind, id, inviter| Invitation {
             kind,
             id,
@@ -97,7 +111,7 @@ impl CaseState {
             let manager = &self.participants[MANAGER].actor;
             invitations.push(Invitation { floor: Some(*floor), ..plain(InvitationKind::FullCase, id, manager) });
         }
-        if participant.membership == Membership::Joined && (self.seats[actor] != MANAGER || self.owner == MANAGER) {
+        if participant.membership == Membership::Joined && (seat != MANAGER || self.owner == MANAGER) {
             // One that has turned down the embargo in force still sees its Invite: accepting it is the way back.
             let is_owed = |(version, consent): &(&Version, Consent)| match version.state {
                 VersionState::Active => *consent != Consent::Agreed,
@@ -121,9 +135,11 @@ impl CaseState {
         invitations
     }
 
-    /// The last version that bound `actor`, if it is no longer active, with whether that embargo has ended.
-    fn last_binding(&self, actor: &ActorId) -> Option<(&Version, bool)> {
-        let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
+    /// The last version that bound the participant, if it is no longer active, with whether that embargo has ended.
+    fn last_binding(&self, participant: &Participant) -> Option<(&Version, bool)> {
+        if participant.is_active() {
+            return None;
+        }
         let was_in_force = |version: &Version| {
             matches!(version.state, VersionState::Active | VersionState::Superseded | VersionState::Terminated)
         };
@@ -138,14 +154,14 @@ impl CaseState {
 
     /// The last version that bound `actor`, if it is no longer active and that embargo has ended.
     pub fn ended_embargo(&self, actor: &ActorId) -> Option<&Version> {
-        self.last_binding(actor).filter(|(_, has_ended)| *has_ended).map(|(version, _)| version)
+        self.last_binding(self.participant(actor)?).filter(|(_, has_ended)| *has_ended).map(|(version, _)| version)
     }
 
     /// What an inactive participant is told of the embargo, although that lies past its cut-off.
     pub fn present_embargo(&self, actor: &ActorId) -> Option<PresentEmbargo> {
         let participant = self.participant(actor).filter(|participant| !participant.is_active())?;
         let end = self.embargo().map(|embargo| PresentEmbargo::Until(embargo.end));
-        match self.last_binding(actor) {
+        match self.last_binding(participant) {
             // It need only agree to be bound.
             _ if participant.membership == Membership::Joined && end.is_some() => end,
             Some((_, false)) => end,

@@ -125,10 +125,10 @@ impl World {
 
     /// The manager ticks before and after.
     pub fn pass_time(&self, length: Duration) {
-        step(&self.machine, Manager::tick).unwrap();
+        step(&self.machine, tick).unwrap();
         let now = self.machine.borrow().now;
         self.machine.borrow_mut().now = Now { wall: now.wall + length, uptime: now.uptime + length };
-        step(&self.machine, Manager::tick).unwrap();
+        step(&self.machine, tick).unwrap();
     }
 
     /// Has a replica of `org` sign the position, and the manager hear that and sign its own tail.
@@ -136,13 +136,19 @@ impl World {
         let seed = self.admin().case(case).seed.unwrap().try_into().unwrap();
         let validation = Gossip::Validation(Box::new(((*org.identity.validate(&seed, position)).clone(), None)));
         let hear = |manager: &mut Manager, now| {
-            Reader::new(manager).open_gossip(0, org.identity.manifest());
+            Reader::new(manager).open_gossip(0, org.identity.manifest(), None);
             let verified = Reader::new(manager).prefilter(0, vec![validation], now)?.verify();
             manager.accept_gossip(0, verified, now)
         };
         step(&self.machine, hear).unwrap();
         self.pass_time(Duration::from_secs(1));
     }
+}
+
+fn tick(manager: &mut Manager, now: Now) -> Result<()> {
+    manager.tick(now)?;
+    while manager.work(now)? {}
+    Ok(())
 }
 
 /// A step that returns no `Result` must succeed.

@@ -6,7 +6,9 @@ use caseledger_ledger::Core;
 use caseledger_proto::{
     self as pb,
     convert::{entry_to_wire, up_to_wire},
+    gossip_message::Kind,
     manager_message::Kind as Down,
+    replica_message::Kind as Up,
 };
 use caseledger_shared::messages::{Statement, ToManager};
 use caseledger_tests::{forge, forged_note, note};
@@ -14,12 +16,36 @@ use fastrand::Rng;
 
 use crate::world::World;
 
+/// The comparison that opens a stream rests on the stream's order, as its first message does.
+trait OnWire: Clone {
+    fn is_of_opening(&self) -> bool;
+}
+
+impl OnWire for pb::ReplicaMessage {
+    fn is_of_opening(&self) -> bool {
+        matches!(self.kind, Some(Up::Summary(_) | Up::OpeningReads(_)))
+    }
+}
+
+impl OnWire for pb::ManagerMessage {
+    fn is_of_opening(&self) -> bool {
+        matches!(self.kind, Some(Down::Differences(_)))
+    }
+}
+
+impl OnWire for pb::GossipMessage {
+    fn is_of_opening(&self) -> bool {
+        matches!(self.kind, Some(Kind::Summary(_) | Kind::Differences(_)))
+    }
+}
+
 /// Takes messages off the wire, of which a bad network loses, repeats and reorders some.
-fn arrivals<T: Clone>(wire: &mut VecDeque<T>, random: &mut Rng, trouble: u8) -> Vec<T> {
+fn arrivals<T: OnWire>(wire: &mut VecDeque<T>, random: &mut Rng, trouble: u8) -> Vec<T> {
     let mut arrived = Vec::new();
     for _ in 0..random.usize(1..8).min(wire.len()) {
         let anywhere = random.usize(..wire.len());
-        match (random.u8(..100) < trouble).then(|| random.u8(..3)) {
+        let is_safe = wire.iter().take(anywhere + 1).any(T::is_of_opening);
+        match (random.u8(..100) < trouble && !is_safe).then(|| random.u8(..3)) {
             Some(0) => drop(wire.pop_front()),
             Some(1) => arrived.push(wire[anywhere].clone()),
             Some(_) => arrived.extend(wire.remove(anywhere)),

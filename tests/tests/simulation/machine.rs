@@ -11,8 +11,9 @@ use caseledger_store::{BatchHeader, Disk, LogOffset};
 use caseledger_tests::{FakeDisk, FakeIndex, Platters};
 use fastrand::Rng;
 
-/// Small enough that a short run rolls segments, checkpoints and evicts cases.
-pub const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
+/// Small enough that a short run rolls segments, checkpoints, evicts cases and cuts jobs into slices.
+pub const TUNING: Tuning =
+    Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10, slice_work: 150 };
 
 pub struct Machine<C, Output> {
     pub identity: Identity,

@@ -168,7 +168,7 @@ impl Oracle {
         };
         let truth = self.truth(store, case, tail);
         if self.checked.insert((node, case), tail) != Some(tail) {
-            assert!(store.case(case).unwrap().unwrap().state == truth.state, "equal positions, but unequal states");
+            assert!(*store.case(case).unwrap().unwrap().state == truth.state, "equal positions, but unequal states");
         }
         Some((tail, truth))
     }

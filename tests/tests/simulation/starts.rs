@@ -71,7 +71,7 @@ fn what_was_stated_behind_the_gate_is_answered_on_the_same_link_and_nothing_is_s
     let mut world = World::with_guest();
     world.keep_only(&[OWNER]);
     world.restart_manager();
-    world.idle(1);
+    world.idle(2);
     let (link, before) = (world.sites[OWNER].link.as_ref().unwrap().id, world.messages);
     assert_eq!(world.replica(OWNER).condition(CASE).unwrap().to_string(), "Manager Recovering");
     world.connect(GUEST);
@@ -260,7 +260,7 @@ fn a_witness_lapses_after_an_hour_away_but_the_last_never_does() {
 
     let owner = world.organisations[OWNER].actor().clone();
     let (manager, now) = world.manager();
-    manager.forget_witness(&owner, now).unwrap();
+    manager.forget_nodes(&owner, None, now).unwrap();
     assert_eq!((world.add_note(), world.witnesses()), (Ok(1), Vec::new()));
 }
 

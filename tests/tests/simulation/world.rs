@@ -2,14 +2,17 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    sync::Arc,
-    task::{Poll, Waker},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Poll, Wake, Waker},
     time::Duration,
 };
 
 use case_manager::core::{Enrolment, Manager, Outgoing};
 use case_replica::core::Replica;
-use caseledger_ledger::{Core, LinkId, Origin, Purpose, ReadPlan, Reader};
+use caseledger_ledger::{Core, End, LinkId, Origin, Purpose, ReadPlan, Reader};
 use caseledger_proto::{
     self as pb,
     convert::{down_from_wire, down_to_wire, up_from_wire, up_to_wire},
@@ -103,6 +106,17 @@ pub struct World {
     /// All that have been delivered but head tokens and clocks, which grow with time alone.
     pub messages: usize,
     links: LinkId,
+    wakes: Arc<Wakes>,
+}
+
+/// Counts the times that a core has asked to be polled again.
+#[derive(Default)]
+struct Wakes(AtomicUsize);
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 pub fn key(owner: usize, number: u32) -> SecretKey {
@@ -122,6 +136,11 @@ pub fn identity(owner: usize, sequence: u32) -> Identity {
 fn hear(core: &mut impl Core, link: LinkId, message: pb::GossipMessage, now: Now) {
     let verified = Reader::new(core).prefilter(link, vec![message.try_into().unwrap()], now).unwrap().verify();
     core.accept_gossip(link, verified, now).unwrap();
+}
+
+fn tick(core: &mut impl Core, now: Now) {
+    core.tick(now).unwrap();
+    while core.work(now).unwrap() {}
 }
 
 fn ready<T: Default>(poll: Poll<Result<T>>) -> Result<T> {
@@ -184,6 +203,7 @@ impl World {
             oracle: Oracle::default(),
             messages: 0,
             links: 0,
+            wakes: Arc::default(),
         }
     }
 
@@ -253,7 +273,7 @@ impl World {
         if let Err(refusal) = manager.check_grant(&grant(&identity), Purpose::Link, managers_time) {
             return Reader::new(replica).role().link_closed(Some(refusal.message));
         }
-        let mut hello = Reader::new(replica).role().link_opened(replicas_time).unwrap();
+        let mut hello = Reader::new(replica).role().link_opened(site.takes_tokens, replicas_time).unwrap();
         hello.head_tokens = site.lie.clone().unwrap_or(hello.head_tokens);
         if !site.takes_tokens {
             (hello.head_tokens, hello.clock) = (Vec::new(), None);
@@ -261,8 +281,8 @@ impl World {
         let has_good_token = hello.head_tokens.iter().any(|token| self.oracle.head_tokens.contains_key(&token.0));
         self.links += 1;
         manager.open_link(self.links, grant(&identity), hello, managers_time).unwrap();
-        Reader::new(manager).open_gossip(self.links, identity.manifest());
-        Reader::new(replica).open_gossip(self.links, &shown);
+        Reader::new(manager).open_gossip(self.links, identity.manifest(), site.takes_tokens.then_some(End::Listener));
+        Reader::new(replica).open_gossip(self.links, &shown, site.takes_tokens.then_some(End::Dialler));
         let (up, down, head_tokens, gossip_up, gossip_down) = Default::default();
         site.link =
             Some(Link { id: self.links, identity, has_good_token, up, down, head_tokens, gossip_up, gossip_down });
@@ -285,10 +305,10 @@ impl World {
     pub fn pass_time(&mut self, duration: Duration) {
         self.now = Now { wall: self.now.wall + duration, uptime: self.now.uptime + duration };
         let now = self.manager.now(self.now);
-        self.manager.core.iter_mut().for_each(|manager| manager.tick(now).unwrap());
+        self.manager.core.iter_mut().for_each(|manager| tick(manager, now));
         for site in &mut self.sites {
             let now = site.machine.now(self.now);
-            site.machine.core.iter_mut().for_each(|replica| replica.tick(now).unwrap());
+            site.machine.core.iter_mut().for_each(|replica| tick(replica, now));
         }
     }
 
@@ -300,16 +320,16 @@ impl World {
         else {
             return;
         };
-        let id = link.id;
+        let (id, waker) = (link.id, Waker::from(self.wakes.clone()));
         let messages = ready(Reader::new(replica).role().poll_link(replicas_time, Waker::noop())).unwrap();
-        let gossip = ready(Reader::new(replica).poll_gossip(id, Waker::noop())).unwrap();
+        let gossip = ready(Reader::new(replica).poll_gossip(id, replicas_time, &waker)).unwrap();
         let rejected =
             |message: &ToManager| if let ToManager::Reject(reject) = message { Some(reject.case) } else { None };
         site.rejected.extend(messages.iter().filter_map(rejected));
         site.machine.hold_back((id, messages, gossip));
-        match ready(Reader::new(manager).role().poll_link(id, managers_time, Waker::noop())) {
+        match ready(Reader::new(manager).role().poll_link(id, managers_time, &waker)) {
             Ok(outgoing) => {
-                let gossip = ready(Reader::new(manager).poll_gossip(id, Waker::noop())).unwrap();
+                let gossip = ready(Reader::new(manager).poll_gossip(id, managers_time, &waker)).unwrap();
                 self.oracle.check_sent(place, &outgoing, &gossip);
                 let sequence = manager.ledger().keys.identity().manifest().sequence;
                 self.manager.hold_back(ManagerOutput::Link(place, id, outgoing, gossip, sequence));
@@ -378,7 +398,11 @@ impl World {
         let message =
             up_from_wire(message, link.identity.actor(), manager.ledger_mut().belief().time(now), Uuid::nil).unwrap();
         self.paths.reach_if(matches!(message, ToManager::Offer(_)) && self.oracle.is_stale, Path::LinkedInRecovery);
-        if let Err(refusal) = manager.handle(link.id, message, now) {
+        let mut handled = manager.handle(link.id, message, now);
+        while let Ok(Some(rest)) = handled {
+            handled = manager.handle(link.id, rest, now);
+        }
+        if let Err(refusal) = handled {
             self.end_link(place, &refusal);
         }
     }
@@ -418,7 +442,7 @@ impl World {
         let machine = &mut self.sites[place].machine;
         let now = machine.now(self.now);
         let Some(replica) = &mut machine.core else { return };
-        self.messages += usize::from(!matches!(message.kind, Some(Down::Clock(_))));
+        self.messages += usize::from(!matches!(message.kind, Some(Down::Clock(_) | Down::Progress(_))));
         replica.handle(down_from_wire(message).unwrap(), now).unwrap();
     }
 
@@ -433,11 +457,10 @@ impl World {
 
     /// Runs with no faults, and without the clock, until nobody has anything to say.
     pub fn run_until_quiet(&mut self) {
+        let activity = |world: &Self| (world.messages, world.links, world.wakes.0.load(Ordering::Relaxed));
         let mut quiet_rounds = 0;
-        // A poll that only walks an actor's cases yields nothing, so one quiet round is not enough.
         while quiet_rounds < 2 {
-            let before = self.messages;
-            let links_before = self.links;
+            let before = activity(self);
             for place in 0..self.sites.len() {
                 if !self.sites[place].is_away {
                     self.connect(place);
@@ -464,8 +487,8 @@ impl World {
                 }
             }
             self.check();
-            assert!(self.messages < 50_000, "the nodes never stop talking");
-            quiet_rounds = if (self.messages, self.links) == (before, links_before) { quiet_rounds + 1 } else { 0 };
+            assert!(self.messages < 50_000 && activity(self).2 < 500_000, "the nodes never stop talking");
+            quiet_rounds = if activity(self) == before { quiet_rounds + 1 } else { 0 };
         }
     }
 }

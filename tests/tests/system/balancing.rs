@@ -153,7 +153,7 @@ async fn every_replica_of_the_actor_honours_a_sign_in_and_takes_its_link_once() 
     let session = second.sign_in(&link).await;
     assert!(first.page(&session, "").await.body().contains("under wraps"));
     let through_proxy = first.get(&link, &[("x-forwarded-proto", "https")]).await;
-    assert!(through_proxy.headers()[header::SET_COOKIE].to_str().unwrap().ends_with("; Secure"));
+    assert!(through_proxy.headers()[header::SET_COOKIE].to_str().unwrap().ends_with("; SameSite=Lax; Secure"));
     second.stop().await;
     second.start().await;
     let (code, cookie) = (link.trim_start_matches("/sign-in?code="), session.cookie.trim_start_matches("session="));
@@ -164,4 +164,23 @@ async fn every_replica_of_the_actor_honours_a_sign_in_and_takes_its_link_once() 
             assert_eq!(refused.status(), StatusCode::UNAUTHORIZED);
         }
     }
+}
+
+#[tokio::test]
+async fn a_probe_on_loopback_takes_a_certificate_for_a_public_name_and_no_other_command_does() {
+    let mut cluster = Cluster::prepare();
+    let (made, file) = (
+        rcgen::generate_simple_self_signed(["ledger.example".to_owned()]).unwrap(),
+        cluster.root.path().join("both.pem"),
+    );
+    fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+    cluster.manager.secure(&[(); 2].map(|()| file.display().to_string()));
+    cluster.manager.start().await;
+    let run = |words| {
+        let mut command = cluster.operator.cli(&cluster.manager, words);
+        command.env("CASELEDGER_TLS_CA", &file);
+        command
+    };
+    assert!(succeed(&mut run(&["health", "--ready"])).contains("is serving"));
+    assert!(fail(&mut run(&["case", "list"])).1.contains("certificate"));
 }

@@ -162,12 +162,17 @@ async fn compose_scales_under_writes_and_keeps_every_entry() {
     assert_eq!(replica.entries(&case).await, chain.entries);
     assert_eq!(replica.submit(&case, &note("no manager")).await.unwrap_err().code(), tonic::Code::Unavailable);
 
+    compose.run("exec -T replica test -s /etc/ssl/certs/ca-certificates.crt");
+    let volumes = || succeed(command("docker").args(["volume", "ls", "--quiet"]));
+    let before = volumes();
     compose.run("down");
     compose.run("up -d --scale replica=5");
+    assert_eq!(volumes(), before);
     for replica in compose.replicas(5, &token).await.into_iter().chain([manager()]) {
         replica.reaches(&case, chain.tail()).await;
         assert_eq!(replica.entries(&case).await, chain.entries);
     }
+    assert_eq!(manager().peers(&case).await.iter().filter(|peer| !peer.node.is_empty()).count(), 5);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -178,7 +178,7 @@ async fn observe(
         | "CaseManager/GetRecovery"
         | "CaseManager/AcceptUnsigned"
         | "CaseManager/ConfirmClock"
-        | "CaseManager/ForgetWitness"
+        | "CaseManager/ForgetNodes"
         | "CaseManager/ReleaseRecovery" => {
             seen.push(shown(crate::reflection::call_blindly(client, call).await));
             assert!(seen[0].starts_with("PermissionDenied"), "{call} is the operator's");
@@ -323,7 +323,7 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
             streams.push((
                 caller,
                 follow.unwrap().into_inner(),
-                client.ledger().watch_cases(pb::WatchCasesRequest {}).await.unwrap().into_inner(),
+                client.ledger().watch_cases(pb::WatchCasesRequest::default()).await.unwrap().into_inner(),
             ));
         }
     }

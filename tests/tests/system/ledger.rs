@@ -208,14 +208,14 @@ async fn cases_are_listed_in_pages_and_watched() {
         assert_eq!(names(pb::CaseFilter::Open).await, ["43", "20"]);
         assert_eq!(names(pb::CaseFilter::Closed).await, ["1"]);
     }
-    let mut watch = client.ledger().watch_cases(pb::WatchCasesRequest {}).await.unwrap().into_inner();
+    let mut watch = client.ledger().watch_cases(pb::WatchCasesRequest::default()).await.unwrap().into_inner();
     for case in cases.iter().rev() {
         assert_eq!(&soon("a case", watch.message()).await.unwrap().unwrap().case_id, case);
     }
     let moved = direct.act(&cases[3], note("moves")).await.ledger_position;
     assert_eq!(
         soon("a move", watch.message()).await.unwrap(),
-        Some(pb::WatchCasesResponse { case_id: cases[3].clone(), ledger_position: moved })
+        Some(pb::WatchCasesResponse { case_id: cases[3].clone(), ledger_position: moved, ..Default::default() })
     );
 }
 

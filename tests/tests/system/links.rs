@@ -63,3 +63,51 @@ async fn an_address_that_is_silent_does_not_hold_up_the_next() {
     let node = timeout(PATIENCE, Proven::connect_to_any(&endpoint, addresses.into_iter())).await.unwrap().unwrap();
     assert_eq!(node.manifest.actor, cluster.manager.actor);
 }
+
+#[tokio::test]
+async fn a_replica_that_is_gone_can_be_forgotten() {
+    let (cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (case, [mut gone, kept]) =
+        (direct.create("followed").await, [cluster.replica(&vendor).await, cluster.replica(&vendor).await]);
+    let nodes = async || {
+        Vec::from_iter(direct.peers(&case).await.into_iter().map(|peer| peer.node).filter(|node| !node.is_empty()))
+    };
+    eventually("both have acknowledged", async || nodes().await.len() == 2).await;
+    let (id, uri) = (gone.client(&vendor).status().await.node_id, vendor.uri());
+    let forget = |id: &str| cluster.operator.cli(&cluster.manager, &["node", "forget", &uri, id]);
+    assert!(fail(&mut forget(&id[..8])).1.contains("is linked now"));
+    assert!(fail(&mut forget("none")).1.contains("0 replicas"));
+    gone.stop().await;
+    eventually("its link has gone", async || cluster.counters().await.links == 1).await;
+    succeed(&mut forget(&id[..8]));
+    assert_eq!(nodes().await, [kept.client(&vendor).status().await.node_id]);
+    assert_eq!(
+        cluster
+            .admin()
+            .manager()
+            .get_recovery(caseledger_proto::GetRecoveryRequest {})
+            .await
+            .unwrap()
+            .get_ref()
+            .nodes
+            .len(),
+        1
+    );
+}
+
+#[tokio::test]
+async fn replicas_that_share_a_pool_take_a_folder_each_and_the_same_ones_again() {
+    let (cluster, vendor, _) = Cluster::with_vendor().await;
+    let mut rounds = Vec::new();
+    for _ in 0..2 {
+        let mut replicas = [(); 2].map(|()| cluster.replica_via(&vendor, &cluster.manager.url).with(["--data-pool"]));
+        let mut ids = Vec::new();
+        for replica in &mut replicas {
+            replica.argv[2] = cluster.root.path().join("pool").display().to_string();
+            replica.start().await;
+            ids.push(replica.client(&vendor).status().await.node_id);
+        }
+        rounds.push(ids);
+    }
+    assert!(rounds[0] == rounds[1] && rounds[0][0] != rounds[0][1], "{rounds:?}");
+}

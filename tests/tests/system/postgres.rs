@@ -140,12 +140,20 @@ async fn with_the_database_away_calls_are_unavailable_and_replicas_still_serve_r
     assert_refused(direct.try_case(&chain.case).await, Code::Unavailable, "DATABASE_AWAY", "database");
     assert_eq!(client.submit(&chain.case, &note("no")).await.unwrap_err().code(), Code::Unavailable);
     assert_eq!(client.entries(&chain.case).await, chain.entries);
-    let refusal = database.manager(&cluster, "second").refusal_to_start().await;
-    assert!(refusal.contains("cannot connect to the database") && !refusal.contains(PASSWORD), "{refusal}");
+    let mut second = database.manager(&cluster, "second");
+    second.spawn();
+    second.logs("WARN", "waiting for the database: cannot connect").await;
+    assert!(
+        second.get("/livez", &[]).await.status().is_success()
+            && !second.is_ready().await
+            && !second.log().contains(PASSWORD)
+    );
+    assert_refused(second.client(&vendor).try_case(&chain.case).await, Code::Unavailable, "STARTING", "starting");
 
     database.control("start");
     let receipt = until("writes resume", async || client.submit(&chain.case, &numbered(1)).await.ok()).await;
     assert!(position(&receipt.ledger_position).index == 4 && is_serving(&direct).await);
+    second.ready().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -264,4 +272,71 @@ async fn the_password_may_come_from_the_environment() {
     cluster.manager.argv.splice(0..0, ["env", "PGPASSWORD=from-outside"].map(String::from));
     cluster.manager.start().await;
     assert!(!cluster.manager.log().contains("from-outside"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_manager_takes_over_from_a_paused_one_of_another_role_with_no_special_right() {
+    let (database, cluster) = (Database::start(), Cluster::prepare_embedded());
+    let roles = "CREATE ROLE ledger; CREATE ROLE one LOGIN IN ROLE ledger; CREATE ROLE two LOGIN IN ROLE ledger";
+    database.sql("ledger", &format!("{roles}; GRANT CREATE ON SCHEMA public TO one"));
+    let manager = |role: &str| {
+        let url = format!("postgres://{role}@{}/ledger", database.port.address());
+        Node::new("case-manager", &cluster.operator, cluster.root.path().join(role)).with(["--store", &url])
+    };
+    let one = manager("one").started().await;
+    database.sql("ledger", "GRANT SELECT, INSERT ON caseledger_batches, caseledger_migrations TO ledger");
+    let two = manager("two").started().await;
+    let (first, second) = (one.client(&cluster.operator), two.client(&cluster.operator));
+    let case = second.create("taken over").await;
+    two.signal(Signal::STOP);
+    until("the first writes", async || first.try_act(&case, numbered(1)).await.ok()).await;
+
+    // It is paused in its turn, with a commit under way.
+    database.hold_commits(true);
+    let holder = "SELECT usename FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    let paused = async {
+        eventually("a commit waits", async || database.sql("postgres", holder) == "one").await;
+        one.signal(Signal::STOP);
+    };
+    tokio::select! {
+        () = paused => {}
+        () = async { loop { _ = first.try_act(&case, note("held")).await } } => {}
+    }
+    database.hold_commits(false);
+    two.signal(Signal::CONT);
+    until("the second writes", async || second.try_act(&case, numbered(2)).await.ok()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_first_host_that_hangs_is_passed() {
+    let (database, mut cluster) = (Database::start(), Cluster::prepare_embedded());
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("postgres://test@{},{}/ledger", silent.local_addr().unwrap(), database.port.address());
+    cluster.manager.argv.extend(["--store".into(), url]);
+    cluster.manager.start().await;
+    cluster.admin().create("on the second host").await;
+    assert_eq!(cluster.manager.logged("WARN", "waiting for the database"), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn idle_managers_hardly_speak_to_their_database() {
+    let database = Database::start();
+    let cluster = database.cluster().await;
+    let (_second, vendor) = (database.manager(&cluster, "second").started().await, cluster.enrol("vendor").await);
+    let replica = cluster.replica(&vendor).await;
+    let client = replica.client(&vendor);
+    let case = client.create("then nothing").await;
+    client.validated(&case, client.tail(&case).await).await;
+    database.sql("postgres", "ALTER SYSTEM SET log_statement = 'all'");
+    database.sql("postgres", "SELECT pg_reload_conf()");
+    let statements = || fs::read_to_string(database.folder.path().join("log")).unwrap().matches("LOG:").count();
+    eventually("five seconds pass with some statements, and fewer than 20", async || {
+        let before = statements();
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        (1..20).contains(&(statements() - before))
+    })
+    .await;
 }

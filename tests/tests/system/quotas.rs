@@ -21,8 +21,8 @@ async fn an_actor_at_its_limit_of_streams_is_told_to_retry_and_others_are_served
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn many_large_messages_on_one_connection_all_get_through_and_idle_streams_are_bounded() {
-    let (_cluster, _, client) = Cluster::with_vendor().await;
+async fn many_large_messages_on_one_connection_all_get_through_and_idle_streams_keep_none() {
+    let (cluster, _, client) = Cluster::with_vendor().await;
     let (case, padded) = (client.create("large").await, |bytes| "x".repeat(bytes));
     let large = padded(1 << 20);
     for answer in soon("the answers", join_all((0..100).map(|_| client.submit(&case, &large)))).await {
@@ -30,16 +30,15 @@ async fn many_large_messages_on_one_connection_all_get_through_and_idle_streams_
     }
     let (request, mut idle) =
         (pb::SubmitStreamRequest { acts: vec![Client::request(&case, &padded(7 << 20))] }, Vec::new());
-    let refusal = loop {
+    for _ in 0..40 {
         let requests = stream::iter([request.clone()]).chain(stream::pending());
         let mut answers = client.ledger().submit_stream(requests).await.unwrap().into_inner();
-        match answers.message().await {
-            Ok(_) => idle.push(answers),
-            refusal => break refusal,
-        }
-        assert!(idle.len() <= 18);
-    };
-    assert_refused(refusal, Code::ResourceExhausted, "RATE_LIMITED", "128 MiB");
+        soon("the answer", answers.message()).await.unwrap();
+        idle.push(answers);
+    }
+    eventually("they hold nothing", async || cluster.manager.metric(&cluster.operator, "message_bytes").await == 0.0)
+        .await;
+    assert!(cluster.manager.memory_kib("VmRSS") < 200 << 10, "the idle streams keep their messages");
 }
 
 #[tokio::test]

@@ -25,7 +25,8 @@ use tempfile::TempDir;
 use uuid::Uuid;
 
 /// Small enough that a short test rolls segments, checkpoints and evicts cases.
-const TUNING: Tuning = Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10 };
+const TUNING: Tuning =
+    Tuning { segment_bytes: 24 << 10, checkpoint_records: 60, case_cache_bytes: 6 << 10, slice_work: 150 };
 
 fn case(number: u8) -> CaseId {
     CaseId(Uuid::from_u128(number.into()))
@@ -296,7 +297,7 @@ async fn damage_that_a_read_has_found_is_still_to_be_mended_after_a_restart() {
     writer.store().unfiltered().entry(case(1), 1).unwrap_err();
     let checkpoint = writer.store().begin_checkpoint(true).unwrap();
     assert_eq!(checkpoint.write(), Some(batch.end()));
-    drop(writer);
+    drop((writer, checkpoint));
 
     let mut store = backing.try_open().await.unwrap();
     store.unfiltered().entry(case(1), 1).unwrap_err();

@@ -19,7 +19,7 @@ use caseledger_shared::{
     refusal::Result,
 };
 
-use super::{Connections, LinkId};
+use super::{Connections, LinkId, opening::Opening};
 use crate::{
     keys::Keys,
     store::CaseStore,
@@ -40,6 +40,12 @@ pub struct Verified {
     pub(crate) validations: Vec<(Validation, bool)>,
 }
 
+impl Verified {
+    pub fn is_empty(&self) -> bool {
+        self.manifests.is_empty() && self.validations.is_empty()
+    }
+}
+
 impl Prefiltered {
     pub fn verify(self) -> Verified {
         let validations = self
@@ -54,6 +60,12 @@ impl Prefiltered {
 }
 
 impl Connections {
+    /// The connection's opening, unless that is over. Its next step is taken soon.
+    fn opening(&mut self, link: LinkId) -> Result<Option<&mut Opening>> {
+        self.connection(link)?.sender.wake();
+        Ok(self.openings.get_mut(&link))
+    }
+
     pub(crate) fn prefilter(
         &mut self,
         store: &mut CaseStore,
@@ -65,6 +77,16 @@ impl Connections {
         let mut kept = Prefiltered::default();
         for message in messages {
             match message {
+                Gossip::Summary(summary) => {
+                    if let Some(opening) = self.opening(link)? {
+                        opening.hear_summary(summary);
+                    }
+                }
+                Gossip::Differences(differences) => {
+                    if let Some(opening) = self.opening(link)? {
+                        opening.hear_differences(differences);
+                    }
+                }
                 Gossip::Want(case) => self.answer_want(store, link, case)?,
                 Gossip::Manifests(manifests) => {
                     if let [singleton] = &manifests[..]

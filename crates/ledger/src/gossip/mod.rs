@@ -1,41 +1,43 @@
 //! Gossip: passing validations and manifests between nodes.
 //!
-//! [`Connections`] keeps, for each connection, what is still to be sent on it. This file is the sending side, and
+//! [`Connections`] keeps each `connection`, with what is still to be sent on it. This file is the sending side, and
 //! `inbound` the receiving side. A peer is sent only the validations that its cut-off allows, and only the manifests of
-//! actors that it may know of. Nothing here is stored: a new connection starts with a walk through the peer's cases.
+//! actors that it may know of. Nothing here is stored: a connection's `opening` finds what the peer lacks.
 //!
 //! It leaves out counting a validation, which [`crate::Ledger`] does, and the sockets.
 
+mod connection;
 mod inbound;
+mod opening;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     task::{Poll, Waker},
     time::Duration,
 };
 
 use caseledger_shared::{
-    case::Participant,
-    chain::{ActorId, CaseId, Position},
-    identity::{Manifest, PublicKey, RepairLedger, Validation},
+    chain::{ActorId, CaseId, Now},
+    identity::{Manifest, PublicKey, Validation},
     messages::Gossip,
     refusal,
     refusal::{Refusal, Result},
 };
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
+use self::{connection::Connection, opening::Opening};
 use crate::{
     keys::Keys,
     rate_limiter::RateLimiter,
-    store::{Case, CaseStore},
+    store::{Case, CaseStore, CaseWalk, Slice},
     validations::{Validations, may_see},
-    waker_slot::WakerSlot,
 };
 
 pub use inbound::{Prefiltered, Verified};
+pub use opening::End;
 
 /// A poll ends with the case that takes it past this.
-const POLL_MESSAGES: usize = 256;
+const POLL_MESSAGES: usize = 64;
 /// Enough to repair every master of a large case at once. Past it, an actor draws one repair a second, however often
 /// it overflows its ledger or reconnects.
 const REPAIR_BURST: u32 = 512;
@@ -47,47 +49,15 @@ const SHARED_CASES_SEARCHED: usize = 256;
 /// Names one connection. It is never used again.
 pub type LinkId = u64;
 
-struct Connection {
-    actor: ActorId,
-    master: PublicKey,
-    repairs: RepairLedger,
-    /// Singletons to send.
-    manifests: Vec<Manifest>,
-    tombstones_sent: HashSet<PublicKey>,
-    /// Validations to send: one master's, or with no master all of the case's.
-    validations: BTreeSet<(CaseId, Option<PublicKey>)>,
-    /// How far the walk through the peer's cases has got, after a connect.
-    walk: Option<String>,
-    /// The cases whose validations came too early, each with the index at which to ask for them again.
-    missed: HashMap<CaseId, i32>,
-    wants: BTreeSet<CaseId>,
-    sender: WakerSlot,
-}
-
-impl Connection {
-    /// The peer's seat, and the last entry that it may see. The seat must be that of the master which it has proved.
-    fn view<'a>(&self, case: &'a Case) -> Option<(&'a Participant, Position)> {
-        let is_its_own =
-            |seat: &&Participant| seat.manifest.as_ref().is_some_and(|manifest| manifest.master_key == self.master);
-        case.state.participant(&self.actor).filter(is_its_own).zip(case.cut_off(&self.actor))
-    }
-
-    fn send(&mut self, manifest: &Manifest) {
-        if !manifest.is_revocation() || self.tombstones_sent.insert(manifest.master_key) {
-            self.manifests.push(manifest.clone());
-            self.sender.wake();
-        }
-    }
-
-    fn queue(&mut self, case: CaseId, master: Option<PublicKey>) {
-        self.validations.insert((case, master));
-        self.sender.wake();
-    }
-}
-
 #[derive(Default)]
 pub struct Connections {
     open: BTreeMap<LinkId, Connection>,
+    of_actor: HashMap<ActorId, Vec<LinkId>>,
+    openings: BTreeMap<LinkId, Opening>,
+    /// The connections that have missed validations.
+    missing: BTreeSet<LinkId>,
+    /// The revocations that are being passed on, each with how far that has got through its actor's cases.
+    revocations: VecDeque<(Manifest, CaseWalk)>,
     repair_limiters: HashMap<ActorId, RateLimiter>,
 }
 
@@ -113,21 +83,32 @@ pub(crate) fn may_know_of(store: &mut CaseStore, keys: &Keys, peer: &ActorId, ac
     Ok(false)
 }
 
+/// One master's validation of the case, or with no master all of them, as far as the peer may see them.
+fn validations_for(
+    peer: &Connection,
+    store: &mut CaseStore,
+    keys: &Keys,
+    id: CaseId,
+    master: Option<PublicKey>,
+) -> Result<Vec<Gossip>> {
+    let validation = master.map(|master| Validations::new(store, keys).validation(id, &master)).transpose()?.flatten();
+    let Some(case) = store.case(id)? else { return Ok(Vec::new()) };
+    let Some((_, cut_off)) = peer.view(case) else { return Ok(Vec::new()) };
+    let validations = match validation.filter(|validation| may_see(case, cut_off, validation)) {
+        Some(validation) => vec![Validations::new(store, keys).paired(validation)?],
+        None if master.is_none() => Validations::new(store, keys).visible_to(id, &peer.actor)?,
+        None => Vec::new(),
+    };
+    let paired = |(validation, manifest): (Validation, Option<Manifest>)| {
+        Gossip::Validation(Box::new(((*validation).clone(), manifest.as_deref().cloned())))
+    };
+    Ok(validations.into_iter().map(paired).collect())
+}
+
 impl Connections {
     /// `peer` is the manifest whose key the other end has proved.
-    pub fn open(&mut self, keys: &Keys, id: LinkId, peer: &Manifest) {
-        let mut connection = Connection {
-            actor: peer.actor.clone(),
-            master: peer.master_key,
-            repairs: RepairLedger::default(),
-            manifests: Vec::new(),
-            tombstones_sent: HashSet::default(),
-            validations: BTreeSet::new(),
-            walk: Some(String::new()),
-            missed: HashMap::default(),
-            wants: BTreeSet::new(),
-            sender: WakerSlot::default(),
-        };
+    pub fn open(&mut self, keys: &Keys, id: LinkId, peer: &Manifest, end: Option<End>) {
+        let mut connection = Connection::with(peer);
         // There is no dump of the keyring: whom this node knows is confidential, and a dump only grows.
         connection.send(keys.identity().manifest());
         if let Some(tombstone) = keys.correction_of(keys.identity().manifest()).filter(Manifest::is_revocation) {
@@ -136,6 +117,8 @@ impl Connections {
         if keys.manager().master_key == peer.master_key {
             keys.announced().iter().for_each(|revocation| connection.send(revocation));
         }
+        self.of_actor.entry(peer.actor.clone()).or_default().push(id);
+        self.openings.insert(id, Opening::new(&connection, end));
         self.open.insert(id, connection);
     }
 
@@ -144,7 +127,22 @@ impl Connections {
     }
 
     pub fn close(&mut self, id: LinkId) {
-        self.open.remove(&id);
+        if let Some(connection) = self.open.remove(&id) {
+            self.of_actor.entry(connection.actor).or_default().retain(|other| *other != id);
+            self.openings.remove(&id);
+            self.missing.remove(&id);
+        }
+    }
+
+    /// Visits each connection whose peer has a seat in the case, and may visit others. It goes through the connections or
+    /// the participants, whichever are fewer.
+    fn visit(&mut self, case: &Case, mut visit: impl FnMut(LinkId, &mut Connection)) {
+        if self.open.len() <= case.state.participants.len() {
+            return self.open.iter_mut().for_each(|(id, connection)| visit(*id, connection));
+        }
+        for id in case.state.participants.iter().filter_map(|seat| self.of_actor.get(&seat.actor)).flatten() {
+            self.open.get_mut(id).into_iter().for_each(|connection| visit(*id, connection));
+        }
     }
 
     /// Has every connection polled again.
@@ -152,73 +150,49 @@ impl Connections {
         self.open.values_mut().for_each(|connection| connection.sender.wake());
     }
 
-    /// What to send next. All but manifests wait while the node is not serving. An error ends the connection.
+    /// What to send next. Validations wait while the node is not serving. An error ends the connection.
     pub(crate) fn poll(
         &mut self,
         store: &mut CaseStore,
         keys: &Keys,
         id: LinkId,
         is_serving: bool,
+        now: Now,
         waker: &Waker,
     ) -> Poll<Result<Vec<Gossip>>> {
-        let peer = self.open.get(&id).ok_or_else(closed)?;
-        let actor = peer.actor.clone();
-        keys.keyring().of_master(&peer.master).map(Manifest::live_key).transpose()?;
-        if is_serving {
-            self.walk(store, keys, id, &actor)?;
-        }
+        let connection = self.open.get_mut(&id).ok_or_else(closed)?;
+        keys.keyring().of_master(&connection.master).map(Manifest::live_key).transpose()?;
         let (mut messages, room) = (Vec::new(), if is_serving { POLL_MESSAGES } else { 0 });
-        while messages.len() < room
-            && let Some((case, master)) = self.connection(id)?.validations.pop_first()
-        {
-            let validation =
-                master.map(|master| Validations::new(store, keys).validation(case, &master)).transpose()?.flatten();
-            let Some(held) = store.case(case)? else { continue };
-            let Some((_, cut_off)) = self.open[&id].view(held) else { continue };
-            let validations = match master {
-                None => Validations::new(store, keys).visible_to(case, &actor)?,
-                Some(_) => match validation.filter(|validation| may_see(held, cut_off, validation)) {
-                    Some(validation) => vec![Validations::new(store, keys).paired(validation)?],
-                    None => Vec::new(),
-                },
-            };
-            let paired = |(validation, manifest): (Validation, Option<Manifest>)| {
-                Gossip::Validation(Box::new(((*validation).clone(), manifest.as_deref().cloned())))
-            };
-            messages.extend(validations.into_iter().map(paired));
+        if let Some(opening) = self.openings.get_mut(&id) {
+            messages.extend(opening.step(store, keys, connection, now)?);
+            if opening.is_over() {
+                self.openings.remove(&id);
+            }
         }
-        let connection = self.connection(id)?;
+        let slice = store.begin_slice();
+        while messages.len() < room
+            && slice.has_room(store)
+            && let Some((case, master)) = connection.validations.pop_first()
+        {
+            messages.extend(validations_for(connection, store, keys, case, master)?);
+        }
         messages
             .splice(0..0, connection.manifests.drain(..).map(|manifest| Gossip::Manifests(vec![(*manifest).clone()])));
         messages.extend(std::iter::from_fn(|| connection.wants.pop_first()).take(room).map(Gossip::Want));
         if !messages.is_empty() {
             return Poll::Ready(Ok(messages));
         }
-        match is_serving && connection.walk.is_some() {
-            true => waker.wake_by_ref(),
-            false => connection.sender.wait(waker),
+        let is_opening = self.openings.get(&id).is_some_and(|opening| opening.has_work(is_serving));
+        if is_opening || is_serving && !connection.validations.is_empty() {
+            waker.wake_by_ref();
+        } else {
+            connection.sender.wait(waker);
         }
         Poll::Pending
     }
 
     fn connection(&mut self, id: LinkId) -> Result<&mut Connection> {
         self.open.get_mut(&id).ok_or_else(closed)
-    }
-
-    /// Queues the latest validations of the next shared cases, and the tombstones that concern them.
-    fn walk(&mut self, store: &mut CaseStore, keys: &Keys, id: LinkId, actor: &ActorId) -> Result<()> {
-        let connection = self.open.get_mut(&id).ok_or_else(closed)?;
-        let Some(after) = connection.walk.take_if(|_| connection.validations.is_empty()) else { return Ok(()) };
-        for (token, id) in store.cases_of(actor, &after, POLL_MESSAGES)? {
-            connection.walk = Some(token);
-            let Some(case) = store.case(id)? else { continue };
-            let Some((_, cut_off)) = connection.view(case) else { continue };
-            connection.queue(id, None);
-            let known = case.state.participants.iter().filter(|seat| seat.seated <= cut_off.index);
-            let retained = known.filter_map(|seat| keys.keyring().of_master(&seat.manifest.as_ref()?.master_key));
-            retained.filter(|manifest| manifest.is_revocation()).for_each(|tombstone| connection.send(tombstone));
-        }
-        Ok(())
     }
 
     /// Passes a new validation on to everyone else who may see it. A peer whose access has changed after
@@ -231,36 +205,57 @@ impl Connections {
         source: Option<LinkId>,
     ) -> Result<()> {
         let Some(case) = store.case(validation.case_id)? else { return Ok(()) };
-        for (_, connection) in self.open.iter_mut().filter(|(id, _)| Some(**id) != source) {
-            match connection.view(case) {
+        let mut visited = 0;
+        self.visit(case, |id, connection| {
+            visited += 1;
+            match connection.view(case).filter(|_| Some(id) != source) {
                 Some((seat, _)) if seat.access_changed > signed_before => connection.queue(validation.case_id, None),
                 Some((_, cut_off)) if may_see(case, cut_off, validation) => {
                     connection.queue(validation.case_id, Some(validation.master_key))
                 }
                 _ => {}
             }
+        });
+        store.count_work(visited);
+        Ok(())
+    }
+
+    /// Has a new revocation passed on to those who share a case with its actor.
+    pub(crate) fn note_revocation(&mut self, keys: &Keys, tombstone: Manifest) {
+        // Whoever this node talks to knows its master, even with no case in common.
+        if tombstone.master_key == keys.identity().manifest().master_key {
+            self.open.values_mut().for_each(|connection| connection.send(&tombstone));
+        }
+        // A connection with the revoked master itself must find that it has ended.
+        self.wake_all();
+        self.revocations.push_back((tombstone.clone(), CaseWalk::of(tombstone.actor.clone())));
+    }
+
+    pub(crate) fn relay_revocations(&mut self, store: &mut CaseStore, slice: Slice) -> Result<()> {
+        // A connection that opens later finds the tombstones by itself.
+        if self.open.is_empty() {
+            self.revocations.clear();
+        }
+        while slice.has_room(store)
+            && let Some((tombstone, walk)) = self.revocations.front_mut()
+        {
+            let Some(id) = walk.next(store)? else {
+                self.revocations.pop_front();
+                continue;
+            };
+            let Some((case, tombstone)) = store.case(id)?.zip(Some(tombstone.clone())) else { continue };
+            let seated = case.state.participant(&tombstone.actor).map_or(i32::MAX, |seat| seat.seated);
+            self.visit(case, |_, peer| {
+                if peer.view(case).is_some_and(|(_, cut_off)| seated <= cut_off.index) {
+                    peer.send(&tombstone);
+                }
+            });
         }
         Ok(())
     }
 
-    /// Passes a new revocation on to those who share a case with its actor.
-    pub(crate) fn relay_revocation(&mut self, store: &mut CaseStore, keys: &Keys, tombstone: &Manifest) -> Result<()> {
-        for (_, id) in store.cases_of(&tombstone.actor, "", usize::MAX)? {
-            let Some(case) = store.case(id)? else { continue };
-            let seated = case.state.participant(&tombstone.actor).map_or(i32::MAX, |seat| seat.seated);
-            let knowing = self
-                .open
-                .values_mut()
-                .filter(|peer| peer.view(case).is_some_and(|(_, cut_off)| seated <= cut_off.index));
-            knowing.for_each(|connection| connection.send(tombstone));
-        }
-        // Whoever this node talks to knows its master, even with no case in common.
-        if tombstone.master_key == keys.identity().manifest().master_key {
-            self.open.values_mut().for_each(|connection| connection.send(tombstone));
-        }
-        // A connection with the revoked master itself must find that it has ended.
-        self.wake_all();
-        Ok(())
+    pub(crate) fn is_idle(&self) -> bool {
+        self.revocations.is_empty()
     }
 
     pub(crate) fn announce_own_manifest(&mut self, keys: &Keys) {
@@ -294,8 +289,8 @@ impl Connections {
     }
 
     /// Sends everyone who may see them all of the case's validations again.
-    pub fn resend_validations(&mut self, case: CaseId) {
-        self.open.values_mut().for_each(|connection| connection.queue(case, None));
+    pub fn resend_validations(&mut self, case: &Case) {
+        self.visit(case, |_, connection| connection.queue(case.state.seed.case, None));
     }
 
     pub(crate) fn answer_want(&mut self, store: &mut CaseStore, id: LinkId, case: CaseId) -> Result<()> {
@@ -311,26 +306,33 @@ impl Connections {
         if missed.len() < MISSED_CASES_MAX {
             missed.entry(case).and_modify(|nearest| *nearest = index.min(*nearest)).or_insert(index);
         }
+        self.missing.insert(id);
         Ok(())
     }
 
     /// Has every connection asked for the case's validations once the chain here reaches `index`.
     pub(crate) fn miss_everywhere(&mut self, case: CaseId, index: i32) {
         self.open.values_mut().for_each(|connection| _ = connection.missed.insert(case, index));
+        self.missing.extend(self.open.keys());
     }
 
     /// Asks for the validations that came before the entries which the case now has.
     pub(crate) fn note_moved(&mut self, store: &mut CaseStore, id: CaseId) -> Result<()> {
-        for connection in self.open.values_mut() {
-            let Some(index) = connection.missed.get(&id) else { continue };
-            // Asking shows that the case has reached the index, so only a peer that may see all of it is asked.
-            let sees_all = |case: &Case| connection.view(case).is_some_and(|(_, cut_off)| cut_off == case.tail);
-            if store.case(id)?.is_some_and(|case| case.tail.index >= *index && sees_all(case)) {
+        if self.missing.is_empty() {
+            return Ok(());
+        }
+        let (Some(case), mut sated) = (store.case(id)?, Vec::new()) else { return Ok(()) };
+        self.visit(case, |link, connection| {
+            if connection.missed.get(&id).is_some_and(|index| case.tail.index >= *index)
+                && connection.may_be_asked(case)
+            {
                 connection.missed.remove(&id);
                 connection.wants.insert(id);
                 connection.sender.wake();
+                sated.extend(connection.missed.is_empty().then_some(link));
             }
-        }
+        });
+        sated.iter().for_each(|link| _ = self.missing.remove(link));
         Ok(())
     }
 }

@@ -12,9 +12,12 @@ use crate::{
     forks::Forks,
     gossip::{LinkId, Verified},
     schema::Key,
-    store::{Case, Change},
+    store::{Case, Change, Slice, work},
     validations::Fit,
 };
+
+/// In a case with at most this many validators, a replica logs every validation.
+const LOGGED_VALIDATORS_MAX: usize = 8;
 
 impl Ledger {
     /// Takes note of the cases that have moved since the last call, and returns them.
@@ -54,16 +57,18 @@ impl Ledger {
         self.forks.is_forked(case) || self.disputed.contains(&case)
     }
 
-    /// Up to `budget` cases that this node is due to sign, each with the position that `choose` has picked in it.
+    /// The next cases that this node is due to sign, each with the position that `choose` has picked in it.
     pub fn due_to_sign(
         &mut self,
-        budget: usize,
+        slice: Slice,
         now: Now,
         choose: impl Fn(&mut Self, CaseId) -> Result<Option<Position>>,
     ) -> Result<Vec<(CaseId, Position)>> {
         let own = self.keys.identity().manifest().clone();
         let mut due = Vec::new();
-        for case in self.scheduler.take_due(budget, now.uptime) {
+        while slice.has_room(&self.store)
+            && let Some(case) = self.scheduler.next_due(&self.store, now.uptime)?
+        {
             // A crash may have come between a validation and its tally.
             self.scheduler.note_untallied(case);
             self.review(case)?;
@@ -79,6 +84,7 @@ impl Ledger {
             if let Some(position) = choose(self, case)?
                 && signed < Some((position.index, own.sequence))
             {
+                self.store.count_work(work::SIGNATURE);
                 due.push((case, position));
             }
         }
@@ -92,9 +98,22 @@ impl Ledger {
         self.count(&validation, None)
     }
 
-    /// Moves on the validated position of each case that has had a new validation.
-    pub fn tally_validations(&mut self) -> Result<()> {
-        self.scheduler.take_untallied().into_iter().try_for_each(|case| self.validations().tally(case))
+    /// Moves on the validated position of the cases that have had a new validation, and passes revocations on.
+    pub fn work(&mut self, slice: Slice) -> Result<()> {
+        while slice.has_room(&self.store)
+            && let Some(case) = self.scheduler.next_untallied()
+        {
+            self.validations().tally(case)?;
+        }
+        self.gossip.relay_revocations(&mut self.store, slice)
+    }
+
+    /// Whether [`Ledger::follow_moves`], [`Ledger::due_to_sign`] and [`Ledger::work`] have nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.store.moved().is_empty()
+            && self.scheduler.is_idle()
+            && self.gossip.is_idle()
+            && self.store.cases_to_repair().next().is_none()
     }
 
     /// Takes gossip whose signatures have been checked. Returns the manager's validations that the chains here do not
@@ -136,8 +155,22 @@ impl Ledger {
     fn count(&mut self, validation: &Validation, source: Option<LinkId>) -> Result<()> {
         let key = Key::Validation(validation.case_id, validation.master_key);
         let before = if self.is_managers(validation) { self.store.get(key)? } else { None };
-        self.store.put(key, validation);
+        if self.must_log(validation)? {
+            self.store.put(key, validation)
+        } else {
+            self.store.cache(key, validation)
+        }
         self.relay(validation, before, source)
+    }
+
+    /// A large case draws a validation from each of its validators for each entry. The manager logs them all, so a replica
+    /// can ask for them again. It logs only those on which its own safety rests.
+    fn must_log(&mut self, validation: &Validation) -> Result<bool> {
+        let (own, managers) = (self.keys.identity().manifest().master_key, self.keys.manager().master_key);
+        let is_small = |case: &Case| case.state.validators_at(case.tail.index).count() <= LOGGED_VALIDATORS_MAX;
+        Ok(own == managers
+            || [own, managers].contains(&validation.master_key)
+            || self.store.case(validation.case_id)?.is_some_and(is_small))
     }
 
     /// Relays a validation that another node has written.

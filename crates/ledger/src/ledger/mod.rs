@@ -105,7 +105,7 @@ impl Ledger {
         }
         let findings = new_findings(&mut store)?;
         let mut scheduler = SigningScheduler::default();
-        scheduler.look_at_all(store.case_ids()?);
+        scheduler.look_at_all(keys.actor());
         let ledger = Self {
             node,
             forks: Forks::load(&store)?,
@@ -160,15 +160,19 @@ impl Ledger {
     /// Takes the identity files as they are now. After a rotation, every case is signed again.
     pub fn adopt(&mut self, identity: Identity) -> Result<()> {
         if self.keys.adopt(&mut self.store, identity)? {
-            self.scheduler.look_at_all(self.store.case_ids()?);
+            self.scheduler.look_at_all(self.keys.actor());
             self.gossip.announce_own_manifest(&self.keys);
         }
         Ok(())
     }
 
     fn relay_revocations(&mut self) -> Result<()> {
-        let revocations = self.keys.take_new_revocations();
-        revocations.iter().try_for_each(|each| self.gossip.relay_revocation(&mut self.store, &self.keys, each))
+        for tombstone in self.keys.take_new_revocations() {
+            self.gossip.note_revocation(&self.keys, tombstone);
+            let slice = self.store.begin_slice();
+            self.gossip.relay_revocations(&mut self.store, slice)?;
+        }
+        Ok(())
     }
 
     /// Follows the keys and validations that another node has written to the log that they share.

@@ -1,17 +1,23 @@
 //! One case in memory: its state, its tail, and where its latest entries lie.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use caseledger_shared::{
     case::CaseState,
-    chain::{ActorId, Hash, Position, Seed, Time},
+    chain::{ActorId, CaseId, Hash, Position, Seed, Time},
 };
 use caseledger_store::{Location, LogOffset};
 use serde::{Deserialize, Serialize};
 
+use super::index_key::{self, encode};
+
+/// How many locations one row of the index holds.
+const RUN_ENTRIES_MAX: usize = 512;
+
 /// What a core knows of a case. It is for the core's own decisions: a caller is shown a [`crate::CaseView`].
 pub struct Case {
-    pub state: CaseState,
+    /// A checkpoint shares it, and encodes it with no lock held.
+    pub state: Arc<CaseState>,
     pub tail: Position,
     /// Of the last entry, or the seed's time.
     pub received_at: Time,
@@ -33,7 +39,8 @@ pub struct Case {
     pub(super) changed: Option<LogOffset>,
     pub(super) state_changed: Option<LogOffset>,
     pub(super) has_moved: bool,
-    pub(super) used: u64,
+    /// Since the cache last looked at it.
+    pub(super) is_used: bool,
 }
 
 /// Where an incomplete case's state stops.
@@ -47,7 +54,7 @@ pub struct Incomplete {
 /// What the index holds of a case besides its state.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Head {
-    tail: Position,
+    pub tail: Position,
     received_at: Time,
     generation: u32,
     incomplete: Option<Incomplete>,
@@ -55,10 +62,30 @@ pub(super) struct Head {
     repaired: BTreeMap<i32, Location>,
 }
 
+/// What the index lacks of a case.
+pub(super) struct Unindexed {
+    id: CaseId,
+    head: Head,
+    state: Option<Arc<CaseState>>,
+    /// Of the entries up to the tail.
+    recent: Vec<Location>,
+}
+
+impl Unindexed {
+    pub fn rows(&self) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+        let Self { id, head, state, recent } = self;
+        let firsts = (i64::from(head.tail.index) + 1 - recent.len() as i64..).step_by(RUN_ENTRIES_MAX);
+        let runs = firsts.zip(recent.chunks(RUN_ENTRIES_MAX));
+        let runs = runs.map(|(first, run)| (index_key::locations(*id, head.generation, first as i32), encode(&run)));
+        let state = state.iter().map(|state| (index_key::state(*id), encode(state)));
+        runs.chain(state).chain([(index_key::head(*id), encode(head))])
+    }
+}
+
 impl Case {
     pub(super) fn new(state: CaseState, head: Head) -> Self {
         Self {
-            state,
+            state: Arc::new(state),
             tail: head.tail,
             received_at: head.received_at,
             generation: head.generation,
@@ -71,7 +98,7 @@ impl Case {
             changed: None,
             state_changed: None,
             has_moved: false,
-            used: 0,
+            is_used: true,
         }
     }
 
@@ -88,7 +115,16 @@ impl Case {
         Self::new(CaseState::new(seed), head)
     }
 
-    pub(super) fn head(&self) -> Head {
+    pub(super) fn unindexed(&self, id: CaseId) -> Unindexed {
+        Unindexed {
+            id,
+            head: self.head(),
+            state: self.state_changed.map(|_| self.state.clone()),
+            recent: self.recent.iter().map(|(location, _)| *location).collect(),
+        }
+    }
+
+    fn head(&self) -> Head {
         let Self { tail, received_at, generation, incomplete, .. } = *self;
         Head {
             tail,

@@ -1,6 +1,6 @@
-//! Cases in memory: loaded on demand, and dropped again once the index holds them.
+//! Finding a case: in memory, or else in the index.
 
-use std::collections::hash_map;
+use std::sync::Arc;
 
 use caseledger_shared::{
     case::not_found,
@@ -8,77 +8,47 @@ use caseledger_shared::{
     refusal,
     refusal::Result,
 };
-use caseledger_store::LogOffset;
-use foldhash::HashMap;
+use caseledger_store::{Index, LogOffset};
 use uuid::Uuid;
 
 use super::{
     CaseStore,
-    case::Case,
+    case::{Case, Head},
     checkpoint::CASE_RECORDS,
     error::disk_failure,
-    index_key::{self, decode, encode},
+    index_key::{self, decode},
     record::Record,
+    work,
 };
 
-/// How many locations one row of the index holds.
-const RUN_ENTRIES_MAX: usize = 512;
-
-#[derive(Default)]
-pub(super) struct Cache {
-    loaded: HashMap<CaseId, Box<Case>>,
-    clock: u64,
-    /// Loaded since cases were last dropped.
-    added_bytes: usize,
+/// The case as the index has it, and the work that it took to read.
+fn read_case(index: &dyn Index, id: CaseId) -> Result<Option<(Case, u64)>> {
+    let Some(head) = index.get(&index_key::head(id)).map_err(disk_failure)? else { return Ok(None) };
+    let state = index.get(&index_key::state(id)).map_err(disk_failure)?.unwrap_or_default();
+    Ok(Some((Case::new(decode(&state)?, decode(&head)?), work::reading(head.len()) + work::reading(state.len()))))
 }
 
-impl Cache {
-    /// A case that was just loaded and changed. Loading it again could drop it first, and the change with it.
-    pub fn applied(&mut self, id: CaseId) -> Result<&mut Case> {
-        self.loaded.get_mut(&id).map(|case| &mut **case).ok_or_else(|| not_found(id))
-    }
+/// Cases that are about to be needed, and are not in memory. They can be read with no lock held.
+pub struct ColdCases {
+    index: Arc<dyn Index>,
+    index_version: Arc<()>,
+    ids: Vec<CaseId>,
+    read: Vec<(CaseId, Case)>,
+}
 
-    pub fn unindexed_rows(&self, add: &mut dyn FnMut(Vec<u8>, Vec<u8>)) {
-        for (id, case) in self.loaded.iter().filter(|(_, case)| case.changed.is_some()) {
-            add(index_key::head(*id), encode(&case.head()));
-            if case.state_changed.is_some() {
-                add(index_key::state(*id), encode(&case.state));
-            }
-            for (first, run) in
-                (case.first_recent()..).step_by(RUN_ENTRIES_MAX).zip(case.recent.chunks(RUN_ENTRIES_MAX))
-            {
-                let run: Vec<_> = run.iter().map(|(location, _)| location).collect();
-                add(index_key::locations(*id, case.generation, first as i32), encode(&run));
-            }
+impl ColdCases {
+    /// Reads the next few, for [`CaseStore::take_in`]. Returns whether more are left. A failure is left to the step that
+    /// needs the case.
+    pub fn read_some(&mut self) -> bool {
+        let mut work = 0;
+        while work < work::SLICE
+            && let Some(id) = self.ids.pop()
+        {
+            let read = read_case(&*self.index, id).ok().flatten();
+            work += read.as_ref().map_or(work::LOOK_UP, |(_, work)| *work);
+            self.read.extend(read.map(|(case, _)| (id, case)));
         }
-    }
-
-    pub fn indexed_up_to(&mut self, covered: LogOffset, budget_bytes: usize) {
-        for case in self.loaded.values_mut().filter(|case| case.changed.is_some()) {
-            // A rewind or a repair after the checkpoint began has changed locations from what the index now holds.
-            if case.state_changed.is_none_or(|at| at < covered) && case.incomplete.is_none() {
-                let indexed = case.recent.partition_point(|(location, _)| location.at < covered);
-                case.recent = case.recent.split_off(indexed);
-            }
-            case.changed.take_if(|at| *at < covered && case.incomplete.is_none());
-            case.state_changed.take_if(|at| *at < covered);
-        }
-        self.shrink(budget_bytes);
-    }
-
-    /// Keeps the most recently used cases that fit the budget, and those that the index lacks.
-    fn shrink(&mut self, budget_bytes: usize) {
-        let mut uses: Vec<_> = self.loaded.values().map(|case| (case.used, case.estimated_bytes())).collect();
-        uses.sort_unstable();
-        let mut bytes = 0;
-        let newest_dropped = uses.into_iter().rfind(|(_, size)| {
-            bytes += size;
-            bytes > budget_bytes
-        });
-        if let Some((used, _)) = newest_dropped {
-            self.loaded.retain(|_, case| case.used > used || case.changed.is_some() || !case.missing.is_empty());
-        }
-        self.added_bytes = 0;
+        !self.ids.is_empty()
     }
 }
 
@@ -105,7 +75,7 @@ impl CaseStore {
 
     /// Shows the case to this actor alone, or with none to all its participants again. The log does not record it.
     pub fn show_only_to(&mut self, id: CaseId, actor: Option<ActorId>) {
-        if let Some(case) = self.cases.loaded.get_mut(&id) {
+        if let Some(case) = self.cases.get(id) {
             case.only_for.clone_from(&actor);
         }
         match actor {
@@ -119,35 +89,67 @@ impl CaseStore {
     }
 
     fn load(&mut self, id: CaseId) -> Result<Option<&mut Case>> {
-        let cache = &mut self.cases;
-        if cache.added_bytes > self.tuning.case_cache_bytes / 2 {
-            cache.shrink(self.tuning.case_cache_bytes);
+        if !self.cases.contains(id) {
+            self.count_work(work::LOOK_UP);
+            let Some((case, work)) = read_case(&*self.index, id)? else { return Ok(None) };
+            self.count_work(work);
+            self.keep(id, case);
         }
-        let case = match cache.loaded.entry(id) {
-            hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
-            hash_map::Entry::Vacant(place) => {
-                let Some(head) = self.index.get(&index_key::head(id)).map_err(disk_failure)? else { return Ok(None) };
-                let state = decode(&self.index.get(&index_key::state(id)).map_err(disk_failure)?.unwrap_or_default())?;
-                let case = Case { only_for: self.withheld.get(&id).cloned(), ..Case::new(state, decode(&head)?) };
-                cache.added_bytes += case.estimated_bytes();
-                // Damage that a read has found is in no record, and so in no index row.
-                self.to_repair.extend((!case.missing.is_empty()).then_some(id));
-                place.insert(Box::new(case))
-            }
-        };
-        cache.clock += 1;
-        case.used = cache.clock;
+        let case = self.cases.applied(id)?;
+        case.is_used = true;
         Ok(Some(case))
     }
 
-    /// Every case here, in order of id.
+    fn keep(&mut self, id: CaseId, case: Case) {
+        // Damage that a read has found is in no record, and so in no index row.
+        self.to_repair.extend((!case.missing.is_empty()).then_some(id));
+        let case = Case { only_for: self.withheld.get(&id).cloned(), ..case };
+        self.cases.insert(id, case, self.tuning.case_cache_bytes);
+    }
+
+    /// Those of these cases that are not in memory, if there are any.
+    pub fn cold_cases(&self, ids: impl Iterator<Item = CaseId>) -> Option<ColdCases> {
+        let mut ids: Vec<_> = ids.filter(|id| !self.cases.contains(*id)).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        (!ids.is_empty()).then(|| ColdCases {
+            index: self.index.clone(),
+            index_version: self.cases.index_version.clone(),
+            ids,
+            read: Vec::new(),
+        })
+    }
+
+    /// Keeps the cases that have been read, unless they may have changed since.
+    pub fn take_in(&mut self, cold: &mut ColdCases) {
+        if !Arc::ptr_eq(&cold.index_version, &self.cases.index_version) {
+            return cold.ids.clear();
+        }
+        for (id, case) in cold.read.drain(..) {
+            if !self.cases.contains(id) {
+                self.keep(id, case);
+            }
+        }
+    }
+
+    /// Every case here, in order of id. It takes time in proportion, so it is for a node that does not serve yet.
     pub fn case_ids(&self) -> Result<Vec<CaseId>> {
         let heads = self.index.scan(&[index_key::HEAD], &[index_key::HEAD + 1], usize::MAX).map_err(disk_failure)?;
         let indexed = heads.iter().filter_map(|(key, _)| Uuid::from_slice(&key[1..]).ok().map(CaseId));
-        let mut ids: Vec<_> = indexed.chain(self.cases.loaded.keys().copied()).collect();
+        let mut ids: Vec<_> = indexed.chain(self.cases.ids()).collect();
         ids.sort_unstable();
         ids.dedup();
         Ok(ids)
+    }
+
+    /// A case's tail, without loading its state.
+    pub fn tail(&mut self, id: CaseId) -> Result<Option<Position>> {
+        if let Some(case) = self.cases.get(id) {
+            return Ok(Some(case.tail));
+        }
+        self.count_work(work::LOOK_UP);
+        let head = self.index.get(&index_key::head(id)).map_err(disk_failure)?;
+        head.map(|head| decode(&head).map(|head: Head| head.tail)).transpose()
     }
 
     /// Starts a case that is not here yet.
@@ -158,14 +160,14 @@ impl CaseStore {
 
     pub(super) fn index_seed(&mut self, seed: Seed, at: LogOffset) {
         let id = seed.case;
-        self.cases.loaded.insert(id, Box::new(Case::seeded(seed)));
+        self.cases.insert(id, Case::seeded(seed), self.tuning.case_cache_bytes);
         self.note_change(id, at, true);
     }
 
     /// Records that the record at `at` has changed a loaded case.
     pub(super) fn note_change(&mut self, id: CaseId, at: LogOffset, changes_state: bool) {
         let batch_start = LogOffset(self.log.end().0 - self.log.pending_bytes() as u64);
-        let Some(case) = self.cases.loaded.get_mut(&id) else { return };
+        let Some(case) = self.cases.get(id) else { return };
         self.trailing.records += if case.changed.is_none() { CASE_RECORDS } else { 1 };
         if case.changed.replace(at).is_none_or(|before| before < batch_start) {
             self.touched.push(id);
@@ -178,10 +180,15 @@ impl CaseStore {
         }
     }
 
+    /// What [`CaseStore::take_moved`] would return.
+    pub fn moved(&self) -> &[CaseId] {
+        &self.moved
+    }
+
     /// The cases that have changed since the last call.
     pub fn take_moved(&mut self) -> Vec<CaseId> {
         for id in &self.moved {
-            self.cases.loaded.entry(*id).and_modify(|case| case.has_moved = false);
+            self.cases.get(*id).into_iter().for_each(|case| case.has_moved = false);
         }
         std::mem::take(&mut self.moved)
     }

@@ -1,18 +1,19 @@
 //! Bringing the index up to the log, and forgetting what it then holds.
 
-use std::{io, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, io, sync::Arc};
 
 use caseledger_store::{BatchHeader, Index, LogOffset};
 use serde::{Deserialize, Serialize};
 
 use super::{
     CaseStore,
+    case::Unindexed,
     index_key::{self, encode},
-    retries::RetryRow,
+    metadata, retries,
 };
 
 /// Raise it whenever the index's rows or a case's state change shape. Nodes then rebuild their indexes.
-const INDEX_VERSION: u32 = 3;
+const INDEX_VERSION: u32 = 4;
 /// Bounds the time to open when records are large.
 const TRAILING_BYTES_MAX: usize = 512 << 20;
 /// What a case's first change counts for, in records: it pins the case in memory until the next checkpoint.
@@ -25,6 +26,7 @@ pub(super) const METADATA_RECORDS: usize = 4;
 pub(super) struct Trailing {
     pub records: usize,
     pub bytes: usize,
+    pub has_cached: bool,
     is_catching_up: bool,
 }
 
@@ -50,37 +52,53 @@ pub(super) fn covered_by(index: &dyn Index) -> io::Result<Covered> {
 /// All that the index lacks as of one batch. It may be written once that batch is durable.
 pub struct Checkpoint {
     index: Arc<dyn Index>,
-    end: LogOffset,
-    rows: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    retries: Vec<RetryRow>,
+    cover: Cover,
+    cases: Vec<Unindexed>,
+    metadata: Vec<Arc<metadata::Layer>>,
+    retries: Vec<Arc<retries::Layer>>,
 }
 
 impl Checkpoint {
-    /// Returns the place up to which the index now covers the log. A failure only leaves the index behind.
-    pub fn write(mut self) -> Option<LogOffset> {
-        self.rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        self.retries.sort_unstable_by_key(|(key, _)| key.last_chunk().copied().map(u128::from_be_bytes));
+    /// Returns the place up to which the index now covers the log. A failure only leaves the index behind. Drop the
+    /// checkpoint after [`CaseStore::end_checkpoint`] and with no lock held, since it then frees a lot.
+    pub fn write(&self) -> Option<LogOffset> {
+        let own =
+            self.cases.iter().flat_map(Unindexed::rows).chain([(index_key::CHECKPOINT.to_vec(), encode(&self.cover))]);
+        let mut rows: BTreeMap<_, _> = own.map(|(key, value)| (key, Some(Cow::Owned(value)))).collect();
+        for (name, value) in self.metadata.iter().flat_map(|layer| layer.iter()) {
+            rows.insert(index_key::metadata(name), value.as_deref().map(Cow::Borrowed));
+        }
         // The retries' keys sort after all others.
-        let rows = self.rows.iter().map(|(key, value)| (&key[..], value.as_deref()));
-        let retries = self.retries.iter().map(|(key, value)| (&key[..], Some(&value[..])));
-        let written = self.index.ingest(&mut rows.chain(retries));
-        written.inspect_err(|error| tracing::warn!(%error, "cannot write the index")).ok().map(|()| self.end)
+        let retries = retries::rows(&self.retries);
+        let retries = retries.iter().map(|(key, value)| (&key[..], Some(&value[..])));
+        let written =
+            self.index.ingest(&mut rows.iter().map(|(key, value)| (&key[..], value.as_deref())).chain(retries));
+        written
+            .inspect_err(|error| tracing::warn!(%error, "cannot write the index"))
+            .ok()
+            .map(|()| self.cover.last_batch.end())
     }
 }
 
 impl CaseStore {
     /// Call it straight after [`CaseStore::take_batch`]. With `eagerly`, any difference from the index is enough.
     pub fn begin_checkpoint(&mut self, eagerly: bool) -> Option<Checkpoint> {
-        let Trailing { records, bytes, is_catching_up } = self.trailing;
+        let Trailing { records, bytes, is_catching_up, .. } = self.trailing;
         let is_due = records >= self.tuning.checkpoint_records || bytes >= TRAILING_BYTES_MAX || eagerly && records > 0;
         let last_batch = self.log.last_batch.filter(|_| is_due && !is_catching_up && self.pending_bytes() == 0)?;
         self.trailing = Trailing { is_catching_up: true, ..Trailing::default() };
-        let mut rows =
-            vec![(index_key::CHECKPOINT.to_vec(), Some(encode(&Cover { version: INDEX_VERSION, last_batch })))];
-        rows.extend(self.metadata.unindexed_rows());
-        self.cases.unindexed_rows(&mut |key, value| rows.push((key, Some(value))));
-        let retries = self.retries.unindexed_rows();
-        Some(Checkpoint { index: self.index.clone(), end: last_batch.end(), rows, retries })
+        Some(Checkpoint {
+            index: self.index.clone(),
+            cover: Cover { version: INDEX_VERSION, last_batch },
+            cases: self.cases.unindexed(),
+            metadata: self.metadata.freeze(),
+            retries: self.retries.freeze(),
+        })
+    }
+
+    /// Whether something has been [cached](CaseStore::cache) that no checkpoint has taken.
+    pub fn has_cached(&self) -> bool {
+        self.trailing.has_cached
     }
 
     /// Both steps at once, if a checkpoint is due, for a store that nobody else is using yet.
@@ -95,9 +113,9 @@ impl CaseStore {
     pub fn end_checkpoint(&mut self, covered: Option<LogOffset>) {
         self.trailing.is_catching_up = false;
         if let Some(covered) = covered {
-            self.metadata.indexed_up_to(covered);
-            self.retries.indexed_up_to(covered);
-            self.cases.indexed_up_to(covered, self.tuning.case_cache_bytes);
+            self.metadata.forget_frozen();
+            self.retries.forget_frozen();
+            self.cases.indexed_up_to(covered);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use caseledger_shared::{
-    case::{Act, CaseState, Context},
+    case::{Act, Context, Semantic},
     chain::{CaseId, Entry, Position, Standing},
     refusal,
     refusal::{Reason, Result},
@@ -15,21 +15,13 @@ use super::{
     CaseStore,
     error::{damaged_index, disk_failure, unless_damaged},
     index_key::{self, decode},
-    lookup::rows_to_add,
+    lookup::Listed,
     read_plan::{ReadPlan, decode_entry, unread},
     record::{Record, RetryKey, StoredEntry},
+    work,
 };
 
 const PAGE_BYTES: usize = 512 << 10;
-
-/// A participant that is no longer active asks for the same earlier state again and again.
-pub(super) struct PastStates(quick_cache::unsync::Cache<(CaseId, u32, usize), Arc<CaseState>>);
-
-impl Default for PastStates {
-    fn default() -> Self {
-        Self(quick_cache::unsync::Cache::new(16))
-    }
-}
 
 impl CaseStore {
     /// Applies the entry's act and appends the entry, or refuses it and changes nothing. Returns whether the case's
@@ -51,14 +43,17 @@ impl CaseStore {
     }
 
     pub(super) fn apply(&mut self, entry: &Entry, act: &Act, stamp_is_held: bool) -> Result<bool> {
-        let state = &mut self.existing(entry.case)?.state;
-        let (known, expiry) = (state.participants.len(), state.expiry());
-        let changes_state = state.apply(act, Context { entry, stamp_is_held })?.changes_state();
-        if changes_state {
-            let rows = rows_to_add(state, known, expiry);
-            self.add_rows(rows);
-        }
-        Ok(changes_state)
+        self.count_work(work::APPEND);
+        let state = Arc::make_mut(&mut self.existing(entry.case)?.state);
+        // `apply` refuses an entry whose type is not that of its act.
+        let listed = entry.semantic_type.parse().is_ok_and(Semantic::changes_state).then(|| Listed::of(state));
+        state.apply(act, Context { entry, stamp_is_held })?;
+        let Some(listed) = listed else { return Ok(false) };
+        let (rows, participants) = (listed.rows_to_reach(state), state.participants.len() as u64);
+        self.count_work(work::SCAN + participants / 4);
+        self.add_rows(rows);
+        self.keep_state_if_due(entry);
+        Ok(true)
     }
 
     pub(super) fn index_entry(
@@ -70,7 +65,7 @@ impl CaseStore {
         let case = self.cases.applied(entry.case)?;
         (case.tail, case.received_at) = (entry.position, entry.received_at);
         case.recent.push((location, Some(entry.position.hash)));
-        self.retries.add(entry, location.at);
+        self.retries.add(entry);
         self.trailing.bytes += location.bytes as usize;
         self.note_change(entry.case, location.at, changes_state);
         Ok(())
@@ -94,6 +89,7 @@ impl CaseStore {
     pub(super) fn read_entry(&mut self, case: CaseId, index: i32) -> Result<Result<Entry>> {
         let location = self.plan(case, index - 1, index, 0)?.locations.pop();
         let location = location.ok_or_else(|| refusal!(PastTail, "{case} has no entry {index}"))?;
+        self.count_work(work::reading(location.bytes as usize));
         let bytes = self.log.read(location).map_err(|error| unread(error, case, index, location));
         match bytes.and_then(|bytes| decode_entry(&bytes, case, index, location)) {
             Err(failure) if failure.reason != Reason::Damaged => Err(failure),
@@ -140,6 +136,10 @@ impl CaseStore {
     pub(crate) fn plan(&mut self, id: CaseId, after: i32, through: i32, bytes_max: usize) -> Result<ReadPlan> {
         let index = self.index.clone();
         let case = self.existing(id)?;
+        if i64::from(after) + 1 < case.first_recent() {
+            self.count_work(work::SCAN);
+        }
+        let case = self.existing(id)?;
         let wanted = usize::try_from(i64::from(through.min(case.tail.index)) - i64::from(after)).unwrap_or(0);
         let (mut plan, mut bytes) = (ReadPlan { case: id, after, locations: Vec::new() }, 0);
         while plan.locations.len() < wanted {
@@ -185,23 +185,5 @@ impl CaseStore {
             after = page.through();
             pages.push(page);
         }
-    }
-
-    /// The case's state as it was after the entry at `index`.
-    pub(crate) fn state_at(&mut self, id: CaseId, index: i32) -> Result<Arc<CaseState>> {
-        let case = self.existing(id)?;
-        let milestones =
-            case.state.milestones[..case.state.milestones.partition_point(|milestone| *milestone <= index)].to_vec();
-        let (name, mut then) = ((id, case.generation, milestones.len()), CaseState::new(case.state.seed.clone()));
-        if let Some(known) = self.past_states.0.get(&name) {
-            return Ok(known.clone());
-        }
-        for milestone in milestones {
-            let entry = self.entry(id, milestone)?;
-            then.apply(&Act::of_stored(&entry)?, Context { entry: &entry, stamp_is_held: true })?;
-        }
-        let then = Arc::new(then);
-        self.past_states.0.insert(name, then.clone());
-        Ok(then)
     }
 }

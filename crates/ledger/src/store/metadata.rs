@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use caseledger_shared::refusal::Result;
-use caseledger_store::{Index, LogOffset};
+use caseledger_store::Index;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
@@ -18,34 +18,48 @@ pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("metadata is plain data")
 }
 
-fn from_json<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
+pub(super) fn from_json<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
     serde_json::from_slice(value).map_err(|_| damaged_index())
 }
 
+/// No value means that the name was forgotten.
+pub(super) type Layer = BTreeMap<String, Option<Vec<u8>>>;
+
 pub(super) struct Metadata {
     index: Arc<dyn Index>,
-    /// Each with where in the log it was set. No value means that it was forgotten.
-    unindexed: BTreeMap<String, (LogOffset, Option<Vec<u8>>)>,
+    /// Those that checkpoints have taken and not yet written, oldest first, and those since.
+    frozen: Vec<Arc<Layer>>,
+    newest: Layer,
 }
 
 impl Metadata {
     pub fn new(index: Arc<dyn Index>) -> Self {
-        Self { index, unindexed: BTreeMap::new() }
+        Self { index, frozen: Vec::new(), newest: Layer::new() }
     }
 
-    pub fn set(&mut self, name: String, value: Vec<u8>, at: LogOffset) {
-        self.unindexed.insert(name, (at, (!value.is_empty()).then_some(value)));
+    fn layers(&self) -> impl DoubleEndedIterator<Item = &Layer> {
+        self.frozen.iter().map(|layer| &**layer).chain([&self.newest])
+    }
+
+    pub fn set(&mut self, name: String, value: Vec<u8>) {
+        self.newest.insert(name, (!value.is_empty()).then_some(value));
     }
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        if let Some((_, value)) = self.unindexed.get(name) {
+        if let Some(value) = self.layers().rev().find_map(|layer| layer.get(name)) {
             return value.as_deref().map(from_json).transpose();
         }
         let value = self.index.get(&index_key::metadata(name)).map_err(disk_failure)?;
         value.as_deref().map(from_json).transpose()
     }
 
-    pub fn scan<T: DeserializeOwned>(&self, prefix: &str, after: &str, limit: usize) -> Result<Vec<(String, T)>> {
+    pub fn scan<T>(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+        decode: fn(&[u8]) -> Result<T>,
+    ) -> Result<Vec<(String, T)>> {
         let mut from = format!("{prefix}{after}\0");
         let to = format!("{prefix}\x7f");
         let mut found = Vec::new();
@@ -57,13 +71,15 @@ impl Metadata {
                 .map_err(disk_failure)?;
             let mut page: BTreeMap<_, _> =
                 indexed.iter().map(|(key, value)| (String::from_utf8_lossy(&key[1..]), Some(&value[..]))).collect();
-            let newer = self.unindexed.range(from.clone()..to.clone()).take(wanted);
-            page.extend(newer.map(|(name, (_, value))| (name.into(), value.as_deref())));
-            // Both sources are complete as far as the first `wanted` names of their union.
+            for layer in self.layers() {
+                let newer = layer.range(from.clone()..to.clone()).take(wanted);
+                page.extend(newer.map(|(name, value)| (name.into(), value.as_deref())));
+            }
+            // Every source is complete as far as the first `wanted` names of their union.
             for (name, value) in page.iter().take(wanted) {
                 from = format!("{name}\0");
                 if let Some(value) = value {
-                    found.push((name[prefix.len()..].to_owned(), from_json(value)?));
+                    found.push((name[prefix.len()..].to_owned(), decode(value)?));
                 }
             }
             if page.len() < wanted {
@@ -73,11 +89,13 @@ impl Metadata {
         Ok(found)
     }
 
-    pub fn unindexed_rows(&self) -> impl Iterator<Item = (Vec<u8>, Option<Vec<u8>>)> {
-        self.unindexed.iter().map(|(name, (_, value))| (index_key::metadata(name), value.clone()))
+    /// All that the index lacks.
+    pub fn freeze(&mut self) -> Vec<Arc<Layer>> {
+        self.frozen.push(Arc::new(std::mem::take(&mut self.newest)));
+        self.frozen.clone()
     }
 
-    pub fn indexed_up_to(&mut self, covered: LogOffset) {
-        self.unindexed.retain(|_, (at, _)| *at >= covered);
+    pub fn forget_frozen(&mut self) {
+        self.frozen.clear();
     }
 }

@@ -7,14 +7,17 @@
 //! | File | Does |
 //! |---|---|
 //! | `entries` | Appends an entry once `apply` has admitted it, and finds it again |
-//! | `cases`, `metadata`, `retries` | Hold what the index does not have yet. `checkpoint` moves it there |
+//! | `cases`, `lookup`, `past_states` | Find a case, the cases of an actor, and the state at a cut-off |
+//! | `cache`, `metadata`, `retries` | Hold what the index does not have yet. `checkpoint` moves it there |
 //! | `open` | Replays the log from where the index ends |
 //! | `repair` | Backfills entries that are damaged or lost. `damage` tracks the stretches of log |
 //! | `rewind` | Sets entries aside after a split |
 //! | `sharing` | Takes in another manager's batches |
+//! | `work` | Counts work, so that long jobs are done in slices |
 //!
 //! It leaves out who may ask: a caller reads through a [`crate::CaseView`].
 
+mod cache;
 mod case;
 mod cases;
 mod checkpoint;
@@ -25,6 +28,7 @@ mod index_key;
 mod lookup;
 mod metadata;
 mod open;
+mod past_states;
 mod read_plan;
 mod record;
 mod repair;
@@ -32,8 +36,9 @@ mod retries;
 mod rewind;
 mod sharing;
 mod unfiltered;
+pub(crate) mod work;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cell::Cell, collections::BTreeSet, sync::Arc};
 
 use caseledger_shared::{
     chain::{ActorId, CaseId},
@@ -47,19 +52,20 @@ use serde::{
 };
 
 use self::{
-    cases::Cache,
+    cache::Cache,
     checkpoint::{METADATA_RECORDS, Trailing},
-    entries::PastStates,
-    metadata::{IndexRow, Metadata, to_json},
+    metadata::{IndexRow, Metadata, from_json, to_json},
     record::Record,
     retries::Retries,
 };
 use crate::schema::{Key, Kind, Prefix};
 
 pub use case::{Case, Incomplete};
+pub use cases::ColdCases;
 pub use checkpoint::Checkpoint;
 pub use damage::Damage;
 pub use error::{disk_failure, unless_damaged};
+pub use lookup::CaseWalk;
 pub use open::Findings;
 pub use read_plan::ReadPlan;
 pub use record::{RetryKey, mentioned_entries};
@@ -67,6 +73,7 @@ pub use repair::Repaired;
 pub use rewind::SetAside;
 pub use sharing::{Absorbed, Change};
 pub use unfiltered::Unfiltered;
+pub use work::Slice;
 
 /// Sizes that only the simulation changes, to reach in a few steps what takes a node days.
 #[derive(Clone, Copy, Debug)]
@@ -77,11 +84,18 @@ pub struct Tuning {
     pub checkpoint_records: usize,
     /// Roughly what loaded cases may take.
     pub case_cache_bytes: usize,
+    /// The units of work in one [`Slice`].
+    pub slice_work: u64,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { segment_bytes: 256 << 20, checkpoint_records: 150_000, case_cache_bytes: 24 << 20 }
+        Self {
+            segment_bytes: 256 << 20,
+            checkpoint_records: 150_000,
+            case_cache_bytes: 32 << 20,
+            slice_work: work::SLICE,
+        }
     }
 }
 
@@ -103,7 +117,7 @@ pub struct CaseStore {
     /// The cases that one actor alone may see.
     withheld: HashMap<CaseId, ActorId>,
     findings: Findings,
-    past_states: PastStates,
+    work: Cell<u64>,
 }
 
 impl CaseStore {
@@ -122,17 +136,20 @@ impl CaseStore {
             to_repair: BTreeSet::new(),
             withheld: HashMap::default(),
             findings: Findings::default(),
-            past_states: PastStates::default(),
+            work: Cell::new(0),
         }
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: Key<'_>) -> Result<Option<T>> {
+        self.count_work(work::LOOK_UP);
         self.metadata.get(&key.to_string())
     }
 
     /// Up to `limit` values, in order, each with what follows the prefix in its name. It starts after `after`.
     pub fn scan<T: DeserializeOwned>(&self, prefix: &Prefix, after: &str, limit: usize) -> Result<Vec<(String, T)>> {
-        self.metadata.scan(prefix.as_str(), after, limit)
+        let rows = self.metadata.scan(prefix.as_str(), after, limit, from_json)?;
+        self.count_work(work::SCAN + work::LOOK_UP * rows.len() as u64);
+        Ok(rows)
     }
 
     pub fn scan_all<T: DeserializeOwned>(&self, prefix: &Prefix) -> Result<Vec<(String, T)>> {
@@ -141,6 +158,12 @@ impl CaseStore {
 
     pub fn put(&mut self, key: Key<'_>, value: &impl Serialize) {
         self.write_metadata(key.to_string(), to_json(value));
+    }
+
+    /// Like [`CaseStore::put`], but the log does not grow: only the index keeps the value, and may lose it.
+    pub fn cache(&mut self, key: Key<'_>, value: &impl Serialize) {
+        self.trailing.has_cached = true;
+        self.index_metadata(key.to_string(), to_json(value));
     }
 
     pub fn forget(&mut self, key: Key<'_>) {
@@ -155,20 +178,20 @@ impl CaseStore {
     }
 
     fn write_metadata(&mut self, name: String, value: Vec<u8>) {
-        let location = self.log.append(|out| Record::Metadata { name: &name, value: &value }.encode(out));
-        self.index_metadata(name, value, location.at);
+        self.log.append(|out| Record::Metadata { name: &name, value: &value }.encode(out));
+        self.index_metadata(name, value);
     }
 
-    fn index_metadata(&mut self, name: String, value: Vec<u8>, at: LogOffset) {
-        self.trailing.records += METADATA_RECORDS;
+    fn index_metadata(&mut self, name: String, value: Vec<u8>) {
+        self.count_work(work::APPEND);
+        // Memory holds each value until a checkpoint has taken it.
+        self.trailing.records += METADATA_RECORDS + value.len() / 256;
         self.trailing.bytes += value.len();
-        self.metadata.set(name, value, at);
+        self.metadata.set(name, value);
     }
 
     fn add_rows(&mut self, rows: Vec<IndexRow>) {
-        // Dated at the end of the log, they stay in memory until a checkpoint has surely taken them.
-        let at = self.end();
-        rows.into_iter().for_each(|(name, value)| self.index_metadata(name, value, at));
+        rows.into_iter().for_each(|(name, value)| self.index_metadata(name, value));
     }
 
     /// Where the log will end once all that has been appended is written.

@@ -135,7 +135,7 @@ impl CaseStore {
                 self.index_extension(case, position, is_unvouched, location.at)?
             }
             Record::Rewind { seed, keep } => self.index_rewind(seed, keep, location.at)?,
-            Record::Metadata { name, value } => self.index_metadata(name.to_owned(), value.to_vec(), location.at),
+            Record::Metadata { name, value } => self.index_metadata(name.to_owned(), value.to_vec()),
         }
         Ok(())
     }

@@ -36,6 +36,11 @@ impl ReadPlan {
         self.locations.iter().map(|location| location.bytes as usize).sum()
     }
 
+    /// About what the entries take in a message, which spells their hashes and ids out.
+    pub fn wire_bytes(&self) -> usize {
+        self.bytes() + 160 * self.locations.len()
+    }
+
     /// The entries, one at a time, so that each is used while the processor's cache still holds it.
     pub fn read(self, disk: &dyn Disk) -> impl Iterator<Item = Result<Entry>> {
         let (mut span_at, mut span, mut span_last) = (LogOffset::default(), Vec::new(), None);

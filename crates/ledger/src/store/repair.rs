@@ -154,7 +154,7 @@ impl CaseStore {
                 .extend([(index - 1, first), (last, index + 1)].into_iter().filter(|(last, first)| first <= last));
         }
         let is_whole = case.missing.is_empty();
-        self.retries.add(entry, location.at);
+        self.retries.add(entry);
         self.note_change(id, location.at, true);
         if !is_whole {
             return Ok(Repaired::Yes);
@@ -208,7 +208,7 @@ impl CaseStore {
         let act = Act::of_entry(entry)?;
         let (applied, received_at) = match &act.command {
             Command::CreateCase { seed, .. } if entry.index == 0 && seed.case == entry.case => {
-                self.existing(entry.case)?.state = CaseState::new(seed.clone());
+                self.existing(entry.case)?.state = CaseState::new(seed.clone()).into();
                 (seed.genesis(), seed.published)
             }
             _ => (applied, received_at),

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     CaseStore,
     case::Incomplete,
-    lookup::{rows_to_add, rows_to_remove},
+    lookup::{Listed, rows_to_remove},
     metadata::to_json,
+    past_states,
     read_plan::ReadPlan,
     record::Record,
 };
@@ -44,11 +45,11 @@ impl CaseStore {
         let (state, tail, received_at) = match keep {
             -1 => (CaseState::new(seed.clone()), seed.genesis(), seed.published),
             _ if incomplete.is_some() => {
-                let (state, received_at) = (case.state.clone(), case.received_at);
+                let (state, received_at) = ((*case.state).clone(), case.received_at);
                 (state, Position { index: keep, hash: self.expected_hash(id, keep)? }, received_at)
             }
             _ => match self.entry(id, keep).and_then(|last| Ok((self.state_at(id, keep)?, last))) {
-                Ok((state, last)) => ((*state).clone(), last.position(), last.received_at),
+                Ok((state, last)) => (state, last.position(), last.received_at),
                 // The state is worked out afresh once the damaged entries are back.
                 Err(refusal) if refusal.reason == Reason::Damaged => {
                     incomplete = Some(Incomplete { applied: seed.genesis(), is_unvouched: false });
@@ -69,9 +70,10 @@ impl CaseStore {
             rows.push((Key::SetAside(id, generation).to_string(), to_json(&SetAside { first_index: keep + 1, last })));
         }
         let case = self.existing(id)?;
-        let before = std::mem::replace(&mut case.state, state);
+        let before = std::mem::replace(&mut case.state, state.into());
         rows.extend(rows_to_remove(&before));
-        rows.extend(rows_to_add(&case.state, 0, before.expiry()));
+        rows.extend(past_states::rows_to_remove(&before, keep));
+        rows.extend(Listed::default().rows_to_reach(&case.state));
         (case.tail, case.received_at, case.generation, case.confirmed) = (tail, received_at, generation, None);
         case.recent = kept.locations.into_iter().map(|location| (location, None)).collect();
         case.missing = case

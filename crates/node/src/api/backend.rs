@@ -10,7 +10,7 @@ use caseledger_shared::{
     messages::{Receipt, Submission},
     refusal::Result,
 };
-use futures_util::future::BoxFuture;
+use futures_util::{future::BoxFuture, stream::BoxStream};
 
 use crate::runtime::Node;
 
@@ -46,4 +46,7 @@ pub trait Backend: Send + Sync + 'static {
 pub trait Upstream: Send + Sync {
     /// The case as the manager shows it to the replica's actor.
     async fn get_case(&self, case: CaseId) -> Result<pb::Case>;
+
+    /// The manager's watch of what that actor is asked. It starts over on each link, with an empty message.
+    fn watch_invitations(&self) -> BoxStream<'static, pb::WatchCasesResponse>;
 }

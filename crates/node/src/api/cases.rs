@@ -22,7 +22,10 @@ use super::{
     pages::Pages,
     present::{Detail, present_case},
 };
-use crate::call_error::CallError;
+use crate::{
+    call_error::CallError,
+    transport::{Memory, Room},
+};
 
 const CATCH_UP_WAIT: Duration = Duration::from_secs(10);
 /// A read at a replica goes on without the manager after this long.
@@ -70,6 +73,7 @@ pub async fn get_case(backend: &impl Backend, actor: &ActorId, request: pb::GetC
         let too_slow = || refusal!(ManagerAway, "this replica has not caught up with the manager; see its status");
         timeout(CATCH_UP_WAIT, catch_up).await.map_err(|_| too_slow())??;
     }
+    backend.node().warm([case].into_iter()).await;
     let is_early = backend.node().is_catching_up() && !request.current;
     let mut shown = backend.node().read(|core, _| present_case(core, case, actor, Detail::Whole)).await?;
     if is_early && shown.warnings.is_empty() {
@@ -91,8 +95,9 @@ pub async fn get_case(backend: &impl Backend, actor: &ActorId, request: pb::GetC
 pub(crate) fn replay(
     backend: Arc<impl Backend>,
     actor: ActorId,
+    memory: Memory,
     request: pb::ReplayRequest,
-) -> impl Stream<Item = Result<pb::Packed, CallError>> {
+) -> impl Stream<Item = Result<(pb::Packed, Room), CallError>> {
     async_stream::try_stream! {
         let case: CaseId = request.case_id.parse()?;
         let start = request.after.as_ref().map(index_and_hash).transpose()?.unwrap_or((-1, None));
@@ -116,9 +121,10 @@ pub(crate) fn replay(
             let (plan, cut_off) = pages.next().await?;
             if std::mem::take(&mut is_first) || !plan.is_empty() {
                 let rest = pb::ReplayResponse { entries: Vec::new(), ledger_position: Some(cut_off.into()) };
-                let mut page = pb::Packed::new(&rest, plan.bytes() * 5 / 4);
+                let room = memory.room_to_send(plan.wire_bytes()).await;
+                let mut page = pb::Packed::new(&rest, plan.wire_bytes());
                 node.read_each(plan).try_for_each(|entry| entry.map(|entry| page.push(&entry_to_wire(entry, request.exact))))?;
-                yield page;
+                yield (page, room);
             }
             if pages.have_reached(cut_off.index) && !pages.have_reached(last) {
                 watch.moved().await;

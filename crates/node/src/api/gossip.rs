@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use caseledger_ledger::{Core, LinkId, Reader};
+use caseledger_ledger::{Core, End, LinkId, Reader};
 use caseledger_proto as pb;
 use caseledger_shared::{identity::Manifest, messages::Gossip, refusal::Result, require};
-use tokio::sync::mpsc;
-use tonic::Streaming;
+use futures_util::Stream;
 
 use crate::{
     call_error::CallError,
@@ -15,52 +14,38 @@ use crate::{
 
 const BATCH_MESSAGES_MAX: usize = 1024;
 
-/// Closes the connection however it ends.
-struct Connection<C: Core> {
+/// A gossip connection with the node that has proved a key. Dropping it closes it.
+pub struct Gossiper<C: Core> {
     node: Arc<Node<C>>,
     id: LinkId,
 }
 
-impl<C: Core> Drop for Connection<C> {
+impl<C: Core> Drop for Gossiper<C> {
     fn drop(&mut self) {
         self.node.peek(|core, _| core.close_gossip(self.id));
     }
 }
 
-/// Gossips with the node that has proved `peer`'s key, until either end fails. `wrap` makes a batch fit `outgoing`.
-pub async fn converse<C: Core, T>(
-    node: Arc<Node<C>>,
-    peer: &Manifest,
-    mut incoming: Streaming<pb::GossipBatch>,
-    outgoing: mpsc::Sender<T>,
-    wrap: fn(pb::GossipBatch) -> T,
-) -> Result<(), CallError> {
-    let connection = Connection { id: node.new_link_id(), node };
-    connection.node.peek(|core, _| core.open_gossip(connection.id, peer));
-    let receiving = async {
-        while let Some(batch) = incoming.message().await? {
-            connection.receive(batch).await?;
-        }
-        // grpcurl closes its side at the end of its input, which must not end the output.
-        outgoing.closed().await;
-        Ok(())
-    };
-    let sending = async {
-        while !outgoing.is_closed() {
-            for messages in connection.next_messages().await?.chunks(BATCH_MESSAGES_MAX) {
-                _ = outgoing.send(wrap(pb::GossipBatch { messages: messages.to_vec() })).await;
+impl<C: Core> Gossiper<C> {
+    /// `end` is this node's, if the peer takes summaries.
+    pub fn open(node: Arc<Node<C>>, peer: &Manifest, end: Option<End>) -> Arc<Self> {
+        let id = node.new_link_id();
+        node.peek(|core, _| core.open_gossip(id, peer, end));
+        Arc::new(Self { node, id })
+    }
+
+    /// All that this node has to say, as it comes up. It ends only with a failure.
+    pub fn batches(self: Arc<Self>) -> impl Stream<Item = Result<pb::GossipBatch, CallError>> {
+        async_stream::try_stream! {
+            loop {
+                for messages in self.next_messages().await?.chunks(BATCH_MESSAGES_MAX) {
+                    yield pb::GossipBatch { messages: messages.to_vec() };
+                }
             }
         }
-        Ok(())
-    };
-    tokio::select! {
-        ended = receiving => ended,
-        ended = sending => ended,
     }
-}
 
-impl<C: Core> Connection<C> {
-    async fn receive(&self, batch: pb::GossipBatch) -> Result<()> {
+    pub async fn receive(&self, batch: pb::GossipBatch) -> Result<()> {
         require!(
             batch.messages.len() <= BATCH_MESSAGES_MAX,
             TooLarge,
@@ -72,9 +57,11 @@ impl<C: Core> Connection<C> {
             let some = messages.by_ref().take(32).collect();
             let verified = self.node.peek(|core, now| core.prefilter(self.id, some, now))?.verify();
             // What cannot be stored now comes again, since the connection ends when the disk is back.
-            match self.node.apply(|core, now| core.accept_gossip(self.id, verified, now)).await {
-                Err(refusal) if is_store_failure(&refusal) => {}
-                accepted => accepted?,
+            if !verified.is_empty()
+                && let Err(refusal) = self.node.apply(|core, now| core.accept_gossip(self.id, verified, now)).await
+                && !is_store_failure(&refusal)
+            {
+                return Err(refusal);
             }
             tokio::task::yield_now().await;
         }
@@ -83,9 +70,9 @@ impl<C: Core> Connection<C> {
 
     async fn next_messages(&self) -> Result<Vec<pb::GossipMessage>> {
         let mut own = None;
-        let poll = |core: &mut Reader<'_, C>, _, waker: &_| {
+        let poll = |core: &mut Reader<'_, C>, now, waker: &_| {
             own = Some(core.ledger().keys.identity().manifest().master_key);
-            core.poll_gossip(self.id, waker)
+            core.poll_gossip(self.id, now, waker)
         };
         let messages = self.node.poll(poll).await?;
         if messages

@@ -1,30 +1,29 @@
-//! Reading across a caller's cases: `ListCases`, `ListInvitations` and `WatchCases`.
+//! Reading across a caller's cases: `ListCases` and `ListInvitations`.
 
-use std::sync::Arc;
+use std::ops::ControlFlow;
 
-use caseledger_ledger::{Core, Reader};
+use caseledger_ledger::{CaseStore, Core, Reader};
 use caseledger_proto as pb;
 use caseledger_shared::{
-    chain::{ActorId, CaseId, Position},
+    chain::{ActorId, CaseId},
     refusal::Result,
     require,
 };
-use foldhash::HashMap;
-use futures_util::Stream;
+
 use prost::Message;
 
 use super::{
     backend::Backend,
     present::{Detail, present_case, present_invitations},
 };
-use crate::{call_error::CallError, runtime::Node};
+use crate::runtime::Node;
 
 const PAGE_SIZE_DEFAULT: usize = 100;
 const PAGE_SIZE_MAX: usize = 1000;
 /// A page ends with the case that takes it past this.
 const PAGE_BYTES: usize = 512 << 10;
-/// How many cases are looked at under the lock at a time.
-const STRIDE: usize = 128;
+/// How many cases are listed and loaded at a time.
+pub(super) const STRIDE: usize = 32;
 
 /// Up to 1,000 of `items`, and the token of the last one if more follow.
 pub fn page_of<T>(items: impl IntoIterator<Item = T>, token: impl Fn(&T) -> String) -> (Vec<T>, String) {
@@ -34,11 +33,42 @@ pub fn page_of<T>(items: impl IntoIterator<Item = T>, token: impl Fn(&T) -> Stri
     (page, next)
 }
 
-/// A page of what `show` makes of the actor's cases, and the token of the next. The token names only a case that was
-/// shown.
+/// Up to this many of an actor's cases after a token, each with its own.
+pub(super) type Listing = fn(&CaseStore, &ActorId, &str, usize) -> Result<Vec<(String, CaseId)>>;
+
+/// What `show` makes of each case. The cases are loaded with no lock held, and shown a slice at a time.
+pub(super) async fn show_each<C: Core, T>(
+    node: &Node<C>,
+    cases: &[CaseId],
+    mut show: impl FnMut(&mut Reader<'_, C>, CaseId) -> Result<ControlFlow<T>>,
+) -> Result<Option<T>> {
+    node.warm(cases.iter().copied()).await;
+    let mut cases = cases.iter();
+    while cases.len() > 0 {
+        let step = |core: &mut Reader<'_, C>, _| {
+            let slice = core.ledger().store.begin_slice();
+            while slice.has_room(&core.ledger().store)
+                && let Some(case) = cases.next()
+            {
+                if let ControlFlow::Break(end) = show(core, *case)? {
+                    return Ok(Some(end));
+                }
+            }
+            Ok(None)
+        };
+        if let Some(end) = node.read(step).await? {
+            return Ok(Some(end));
+        }
+        tokio::task::yield_now().await;
+    }
+    Ok(None)
+}
+
+/// A page of what `show` makes of the cases that are listed, and the token of the next. The token names only a case that
+/// was shown.
 async fn page<C: Core, T: Message>(
     node: &Node<C>,
-    actor: &ActorId,
+    (actor, listing): (&ActorId, Listing),
     (size, token): (u32, String),
     show: impl Fn(&mut Reader<'_, C>, CaseId) -> Result<Option<T>>,
 ) -> Result<(Vec<T>, String)> {
@@ -47,26 +77,25 @@ async fn page<C: Core, T: Message>(
     let size = if size == 0 { PAGE_SIZE_DEFAULT } else { PAGE_SIZE_MAX.min(size as usize) };
     let (mut items, mut bytes, mut after, mut last_shown) = (Vec::new(), 0, token, String::new());
     loop {
-        let next_token = node.read(|core, _| {
-            let cases = core.ledger().store.cases_of(actor, &after, STRIDE)?;
-            let is_last = cases.len() < STRIDE;
-            for (token, case) in cases {
-                if let Some(item) = show(core, case)? {
-                    if items.len() == size || bytes >= PAGE_BYTES {
-                        return Ok(Some(std::mem::take(&mut last_shown)));
-                    }
-                    bytes += item.encoded_len();
-                    items.push(item);
-                    last_shown.clone_from(&token);
-                }
-                after = token;
+        let listed = node.read(|core, _| listing(&core.ledger().store, actor, &after, STRIDE)).await?;
+        let (tokens, cases): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
+        let mut tokens = tokens.into_iter();
+        let add = |core: &mut Reader<'_, C>, case| {
+            after = tokens.next().unwrap_or_default();
+            let Some(item) = show(core, case)? else { return Ok(ControlFlow::Continue(())) };
+            if items.len() == size || bytes >= PAGE_BYTES {
+                return Ok(ControlFlow::Break(()));
             }
-            Ok(is_last.then(String::new))
-        });
-        if let Some(token) = next_token.await? {
-            return Ok((items, token));
+            bytes += item.encoded_len();
+            items.push(item);
+            last_shown.clone_from(&after);
+            Ok(ControlFlow::Continue(()))
+        };
+        match show_each(node, &cases, add).await? {
+            Some(()) => return Ok((items, last_shown)),
+            None if cases.len() < STRIDE => return Ok((items, String::new())),
+            None => {}
         }
-        tokio::task::yield_now().await;
     }
 }
 
@@ -93,22 +122,18 @@ pub(crate) async fn list_cases<B: Backend>(
         Ok(is_wanted(&shown).then_some(shown))
     };
     if !request.query.trim().is_empty() {
-        let found = node.read(|core, _| {
-            let (mut cases, mut bytes) = (Vec::new(), 0);
-            for case in core.ledger().store.find_cases_of(actor, &request.query, PAGE_SIZE_DEFAULT)? {
-                // Two are enough to show that the query is ambiguous.
-                if (bytes < PAGE_BYTES || cases.len() < 2)
-                    && let Some(case) = show(core, case)?
-                {
-                    bytes += case.encoded_len();
-                    cases.push(case);
-                }
-            }
-            Ok(cases)
-        });
-        return Ok(pb::ListCasesResponse { cases: found.await?, next_page_token: String::new() });
+        let found = node.read(|core, _| core.ledger().store.find_cases_of(actor, &request.query, PAGE_SIZE_DEFAULT));
+        let (found, mut cases, mut bytes) = (Vec::from_iter(found.await?), Vec::new(), 0);
+        let add = |core: &mut Reader<'_, B::Core>, case| {
+            cases.extend(show(core, case)?.inspect(|case| bytes += case.encoded_len()));
+            // Two are enough to show that the query is ambiguous.
+            Ok(if bytes < PAGE_BYTES || cases.len() < 2 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        };
+        show_each(node, &found, add).await?;
+        return Ok(pb::ListCasesResponse { cases, next_page_token: String::new() });
     }
-    let (cases, next_page_token) = page(node, actor, (request.page_size, request.page_token), show).await?;
+    let (cases, next_page_token) =
+        page(node, (actor, CaseStore::cases_of), (request.page_size, request.page_token), show).await?;
     Ok(pb::ListCasesResponse { cases, next_page_token })
 }
 
@@ -122,43 +147,12 @@ pub async fn list_invitations<C: Core>(
         let shown = present_invitations(core, case, actor)?;
         Ok((shown.encoded_len() > 0).then_some(shown))
     };
-    let (parts, next_page_token) = page(node, actor, (request.page_size, request.page_token), show).await?;
+    let (parts, next_page_token) =
+        page(node, (actor, CaseStore::cases_asking), (request.page_size, request.page_token), show).await?;
     let mut response = pb::ListInvitationsResponse { next_page_token, ..Default::default() };
     for part in parts {
         response.invitations.extend(part.invitations);
         response.ended_embargoes.extend(part.ended_embargoes);
     }
     Ok(response)
-}
-
-pub(crate) fn watch_cases<C: Core>(
-    node: Arc<Node<C>>,
-    actor: ActorId,
-) -> impl Stream<Item = Result<pb::WatchCasesResponse, CallError>> {
-    async_stream::try_stream! {
-        let mut batches = node.watchers.all();
-        // A case that moves only beyond the caller's cut-off must not show that it moved.
-        let mut shown = HashMap::<CaseId, Position>::default();
-        // Where a walk through all the caller's cases has got to, if one is under way.
-        let mut walk = Some(String::new());
-        loop {
-            let cases: Arc<[CaseId]> = match walk.take() {
-                Some(after) => {
-                    let cases = node.read(|core, _| core.ledger().store.cases_of(&actor, &after, STRIDE)).await?;
-                    walk = cases.last().map(|(token, _)| token.clone());
-                    cases.into_iter().map(|(_, case)| case).collect()
-                }
-                None => batches.recv().await.unwrap_or_else(|_| {
-                    walk = Some(String::new());
-                    Arc::default()
-                }),
-            };
-            let cut_offs = node.read(|core, _| cases.iter().map(|case| Ok(core.try_view(*case, &actor)?.map(|view| view.cut_off()))).collect::<Result<Vec<_>>>()).await?;
-            for (case, position) in cases.iter().zip(cut_offs) {
-                if let Some(position) = position.filter(|position| shown.insert(*case, *position) != Some(*position)) {
-                    yield pb::WatchCasesResponse { case_id: case.to_string(), ledger_position: Some(position.into()) };
-                }
-            }
-        }
-    }
 }

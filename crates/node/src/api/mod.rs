@@ -12,12 +12,14 @@ mod lists;
 mod pages;
 mod present;
 pub(crate) mod submit;
+mod watch;
 
 pub use backend::{Backend, Receipts, Upstream};
 pub use cases::get_case;
 pub(crate) use cases::replay;
-pub use gossip::converse;
-pub(crate) use lists::{list_cases, watch_cases};
+pub use gossip::Gossiper;
+pub(crate) use lists::list_cases;
 pub use lists::{list_invitations, page_of};
 pub use pages::Pages;
 pub use present::{Detail, present_case, present_invitations};
+pub(crate) use watch::watch_cases;

@@ -17,13 +17,15 @@ use caseledger_shared::{
 };
 use futures_util::{FutureExt, Stream, StreamExt};
 use prost::Message;
-use tonic::Streaming;
 
 use super::{
     backend::{Backend, Receipts},
     pages::Pages,
 };
-use crate::call_error::{CallError, count_refusal};
+use crate::{
+    call_error::{CallError, count_refusal},
+    transport::Incoming,
+};
 
 /// A batch ends with the act that takes it past this, so that it stays in the processor's cache from parse to log.
 const BATCH_BYTES: usize = 128 << 10;
@@ -71,11 +73,13 @@ pub(crate) async fn one(
 pub(crate) fn many<B: Backend>(
     backend: Arc<B>,
     caller: Grant,
-    mut requests: Streaming<pb::Packed>,
+    mut requests: Incoming,
 ) -> impl Stream<Item = Result<pb::SubmitStreamResponse, CallError>> {
     let batches = async_stream::try_stream! {
         let (mut batch, mut bytes, mut time) = (Vec::new(), 0, Time::default());
         let mut acts = pb::Packed::default().items();
+        // Of the messages whose acts have not all been handed on.
+        let mut rooms = Vec::new();
         let ended = loop {
             let is_ready = bytes < BATCH_BYTES && match acts.next() {
                 Some(Ok(request)) => {
@@ -85,7 +89,7 @@ pub(crate) fn many<B: Backend>(
                     batch.push(act);
                     continue;
                 }
-                Some(Err(status)) => break Err(status),
+                Some(Err(status)) => break Err(status.into()),
                 None => {
                     // An idle stream does not hold on to its last message.
                     acts = pb::Packed::default().items();
@@ -94,15 +98,23 @@ pub(crate) fn many<B: Backend>(
             };
             // A batch takes in what has already arrived, and waits for nothing.
             let next = match batch.is_empty() {
-                true => Some(requests.next().await),
+                true => {
+                    rooms.clear();
+                    Some(requests.next::<pb::Packed>().await)
+                }
                 false => is_ready.then(|| requests.next().now_or_never()).flatten(),
             };
             match next {
-                Some(Some(Ok(request))) => acts = request.items(),
-                Some(end) => break end.transpose().map(drop),
+                Some(Ok(Some((request, room)))) => {
+                    acts = request.items();
+                    rooms.push(room);
+                }
+                Some(end) => break end.map(drop),
                 None => {
                     bytes = 0;
-                    yield backend.submit(&caller, std::mem::take(&mut batch)).await?;
+                    let receipts = backend.submit(&caller, std::mem::take(&mut batch)).await?;
+                    rooms.drain(..rooms.len().saturating_sub(1));
+                    yield receipts;
                 }
             }
         };

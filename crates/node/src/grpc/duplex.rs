@@ -1,27 +1,36 @@
 //! Serving a stream that receives and sends independently.
 
-use caseledger_shared::refusal::Result;
-use tokio::sync::mpsc;
-use tonic::{Response, Status};
+use std::pin::pin;
 
-use crate::call_error::{Answer, CallError, ResponseStream};
+use futures_util::{Stream, StreamExt};
+use tokio_util::task::AbortOnDropHandle;
 
-pub type Responses<T> = mpsc::Sender<Result<T, Status>>;
+use crate::call_error::CallError;
 
-/// Runs `serve` in a task of its own, until it returns or the caller goes away. Its error is the call's status.
-pub fn duplex<T: Send + 'static, F>(serve: impl FnOnce(Responses<T>) -> F) -> Answer<ResponseStream<T>>
-where
-    F: Future<Output = Result<(), CallError>> + Send + 'static,
-{
-    let (responses, mut sent) = mpsc::channel(1);
-    let serving = serve(responses.clone());
-    tokio::spawn(async move {
-        tokio::select! {
-            served = serving => if let Err(CallError(status)) = served {
-                _ = responses.send(Err(status)).await;
-            },
-            () = responses.closed() => {}
+/// The messages of `sending`, while `receiving` runs in a task of its own. A failure of either ends both. The end of
+/// the input does not, since grpcurl closes its side when it has sent all.
+pub fn duplex<T>(
+    receiving: impl Future<Output = Result<(), CallError>> + Send + 'static,
+    sending: impl Stream<Item = Result<T, CallError>>,
+) -> impl Stream<Item = Result<T, CallError>> {
+    let receiving = AbortOnDropHandle::new(tokio::spawn(receiving));
+    async_stream::stream! {
+        let failure = async {
+            match receiving.await {
+                Ok(Err(failure)) => failure,
+                _ => std::future::pending().await,
+            }
+        };
+        let (mut failure, mut sending) = (pin!(failure), pin!(sending));
+        loop {
+            tokio::select! {
+                biased;
+                failure = &mut failure => break yield Err(failure),
+                message = sending.next() => match message {
+                    Some(message) => yield message,
+                    None => break,
+                },
+            }
         }
-    });
-    Ok(Response::new(Box::pin(futures_util::stream::poll_fn(move |context| sent.poll_recv(context)))))
+    }
 }

@@ -8,8 +8,9 @@ use tonic::{Request, Streaming};
 
 use crate::{
     api::{Backend, get_case, list_cases, replay, submit, watch_cases},
-    call_error::{Answer, ResponseStream, respond, respond_with_stream, status_of},
+    call_error::{Answer, respond, status_of},
     middleware::caller,
+    transport::{ResponseStream, incoming, memory_of, respond_with_pages, respond_with_stream},
     web::issue_code,
 };
 
@@ -47,7 +48,7 @@ impl<B: Backend> pb::node::ledger_server::Ledger for LedgerService<B> {
 
     async fn submit_stream(&self, request: Request<Streaming<pb::Packed>>) -> Answer<Self::SubmitStreamStream> {
         let caller = writer(&request).map_err(status_of)?;
-        respond_with_stream(submit::many(self.backend.clone(), caller, request.into_inner()))
+        respond_with_stream(submit::many(self.backend.clone(), caller, incoming(&request)))
     }
 
     async fn get_case(&self, request: Request<pb::GetCaseRequest>) -> Answer<pb::GetCaseResponse> {
@@ -71,7 +72,7 @@ impl<B: Backend> pb::node::ledger_server::Ledger for LedgerService<B> {
 
     async fn replay(&self, request: Request<pb::ReplayRequest>) -> Answer<Self::ReplayStream> {
         let actor = caller(&request).map_err(status_of)?.actor;
-        respond_with_stream(replay(self.backend.clone(), actor, request.into_inner()))
+        respond_with_pages(replay(self.backend.clone(), actor, memory_of(&request), request.into_inner()))
     }
 
     async fn create_sign_in(&self, request: Request<pb::CreateSignInRequest>) -> Answer<pb::CreateSignInResponse> {
@@ -80,6 +81,7 @@ impl<B: Backend> pb::node::ledger_server::Ledger for LedgerService<B> {
     }
 
     async fn watch_cases(&self, request: Request<pb::WatchCasesRequest>) -> Answer<Self::WatchCasesStream> {
-        respond_with_stream(watch_cases(self.backend.node().clone(), caller(&request).map_err(status_of)?.actor))
+        let actor = caller(&request).map_err(status_of)?.actor;
+        respond_with_stream(watch_cases(&*self.backend, actor, request.into_inner()))
     }
 }

@@ -6,6 +6,6 @@ mod duplex;
 mod ledger;
 mod trust;
 
-pub use duplex::{Responses, duplex};
+pub use duplex::duplex;
 pub(crate) use ledger::LedgerService;
 pub(crate) use trust::TrustService;

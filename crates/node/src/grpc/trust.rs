@@ -1,9 +1,13 @@
 //! The `Trust` service.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use caseledger_client::system::now;
-use caseledger_ledger::{Core, RateLimiter};
+use caseledger_ledger::{Core, End, RateLimiter};
 use caseledger_proto::{self as pb, MESSAGE_BYTES_MAX, convert::validation_to_wire, node::trust_server::TrustServer};
 use caseledger_shared::{
     case::quorum,
@@ -18,10 +22,11 @@ use tonic::{Request, Status, Streaming};
 
 use super::duplex;
 use crate::{
-    api::{converse, page_of},
-    call_error::{Answer, ResponseStream, respond, respond_with_stream, status_of},
+    api::{Gossiper, page_of},
+    call_error::{Answer, respond, status_of},
     middleware::caller,
     runtime::Node,
+    transport::{ResponseStream, incoming, memory_of, respond_with_pages, respond_with_stream},
 };
 
 /// What one address may submit. A site's replicas may all dial at once.
@@ -62,13 +67,24 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
         let node = self.node.clone();
         let peer = node.peek(|core, _| core.ledger().keys.keyring().of_actor(&grant.actor).cloned());
         let peer = peer.ok_or_else(|| Status::internal("no manifest"))?;
-        duplex(async move |responses| converse(node, &peer, request.into_inner(), responses, Ok).await)
+        let end = pb::version::takes_summaries(request.metadata()).then_some(End::Listener);
+        let (gossiper, mut batches) = (Gossiper::open(node, &peer, end), incoming(&request));
+        let sending = gossiper.clone().batches();
+        let receiving = async move {
+            while let Some((batch, _room)) = batches.next().await? {
+                gossiper.receive(batch).await?;
+            }
+            Ok(())
+        };
+        let mut response = respond_with_stream(duplex(receiving, sending))?;
+        pb::version::state_version(response.metadata_mut());
+        Ok(response)
     }
 
     async fn submit_manifest(&self, request: Request<pb::SubmitManifestRequest>) -> Answer<pb::SubmitManifestResponse> {
         respond(async {
             self.check_rate((
-                request.remote_addr().map(|address| address.ip()),
+                request.extensions().get().map(SocketAddr::ip),
                 caller(&request).ok().map(|grant| grant.actor),
             ))?;
             let manifest = UncheckedManifest::parse(&request.get_ref().manifest_json)?.verify()?;
@@ -156,13 +172,15 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
 
     async fn read_evidence(&self, request: Request<pb::ReadEvidenceRequest>) -> Answer<Self::ReadEvidenceStream> {
         let node = self.node.clone();
-        respond_with_stream(async_stream::try_stream! {
+        respond_with_pages(async_stream::try_stream! {
+            let memory = memory_of(&request);
             let actor = caller(&request)?.actor;
             let case = request.get_ref().case_id.parse::<CaseId>()?;
             let mut after = String::new();
             while let Some((token, lines)) = node.read(|core, _| core.view(case, &actor)?.evidence(&after)).await? {
                 after = token;
-                yield pb::ReadEvidenceResponse { lines };
+                let room = memory.room_to_send(lines.iter().map(String::len).sum()).await;
+                yield (pb::ReadEvidenceResponse { lines }, room);
             }
         })
     }

@@ -3,10 +3,11 @@
 
 use axum::response::IntoResponse;
 use caseledger_ledger::Purpose;
-use http::{Request, Response, StatusCode, header::CONTENT_TYPE};
+use http::{Request, Response, StatusCode};
 use tonic::{Status, body::Body};
 
 use super::headers::with_safe_headers;
+use crate::transport::is_grpc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Access {
@@ -64,7 +65,7 @@ pub(super) async fn if_declared<F: Future<Output = Response<Body>>>(
 
 /// The answer for a path that nothing serves.
 pub(crate) fn not_served(headers: &http::HeaderMap) -> axum::response::Response {
-    match headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+    match is_grpc(headers) {
         true => Status::unimplemented("this node does not serve that call").into_http(),
         false => with_safe_headers((StatusCode::NOT_FOUND, "Not found").into_response()),
     }

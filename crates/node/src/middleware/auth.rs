@@ -22,18 +22,24 @@ use caseledger_shared::{
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, Request, Response, header::AUTHORIZATION};
 use http_body::Frame;
+use http_body_util::StreamBody;
 use quick_cache::sync::Cache;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, body::Body};
 
 use super::access::Access;
 use crate::{
-    call_error::status_of,
+    call_error::{CallError, status_of},
     runtime::{Node, stopping},
+    transport::{Memory, current_call, trailers_of},
 };
 
 /// After an ordinary start, a manager's replicas link within this time. A call waits for that, rather than fail.
 const START_GRACE: Duration = Duration::from_secs(2);
+
+/// A stream whose token has ended has this long to be read up to the status that says so.
+const UNREAD_GRACE: Duration = Duration::from_secs(2);
 
 /// Whose call it is.
 pub fn caller<T>(request: &tonic::Request<T>) -> Result<Grant> {
@@ -105,12 +111,12 @@ impl<C: Core> Authenticator<C> {
     }
 
     /// Passes the call on to `next` with its grant, if it needs one.
-    pub async fn guard<F: Future<Output = Result<Response<Body>>>>(
+    pub async fn guard<F: Future<Output = Result<Response<Body>, CallError>>>(
         &self,
         access: Access,
         mut request: Request<Body>,
         next: impl FnOnce(Request<Body>) -> F,
-    ) -> Result<Response<Body>> {
+    ) -> Result<Response<Body>, CallError> {
         let Access::Token(purpose) = access else {
             // With a token, a revocation gets through however many strangers are calling.
             if access == Access::Manifest
@@ -131,15 +137,27 @@ impl<C: Core> Authenticator<C> {
         let response = tokio::select! {
             biased;
             response = next(request) => response?,
-            lapse = node.lapse_of(&grant, purpose, epoch) => return Err(lapse),
+            lapse = node.lapse_of(&grant, purpose, epoch) => return Err(lapse.into()),
         };
+        // Only a stream outlasts its answer.
+        let Some(memory) = response.extensions().get::<Memory>().cloned() else { return Ok(response) };
+        // A stream that is not read cannot be told that it has ended, so it is reset.
+        let (call, own_node, own_grant) = (current_call(), node.clone(), grant.clone());
+        let reset = AbortOnDropHandle::new(tokio::spawn(async move {
+            sleep(UNREAD_GRACE).await;
+            own_node.lapse_of(&own_grant, purpose, epoch).await;
+            sleep(UNREAD_GRACE).await;
+            call.abort();
+        }));
         let end = async move {
             tokio::select! {
                 lapse = node.lapse_of(&grant, purpose, epoch) => lapse,
                 () = node.stop.cancelled() => stopping(),
             }
         };
-        Ok(response.map(|body| Body::new(ExpiringBody { body, end: Some(end.boxed()), has_begun: false })))
+        Ok(response.map(|body| {
+            Body::new(ExpiringBody { body, end: Some(end.boxed()), has_begun: false, memory, _reset: reset })
+        }))
     }
 
     fn prove_key(&self, request: &HeaderMap) -> Option<[(&'static str, HeaderValue); 2]> {
@@ -172,13 +190,15 @@ impl<C: Core> Node<C> {
     }
 }
 
-/// A response that ends with an error status when `end` does. Tonic's frames hold whole messages, so it ends between
+/// A response that ends with an error status when `end` does. Its frames hold whole messages, so it ends between
 /// two.
 struct ExpiringBody {
     body: Body,
     /// None once it has ended.
     end: Option<BoxFuture<'static, Refusal>>,
     has_begun: bool,
+    memory: Memory,
+    _reset: AbortOnDropHandle<()>,
 }
 
 impl http_body::Body for ExpiringBody {
@@ -189,10 +209,10 @@ impl http_body::Body for ExpiringBody {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Self::Data>, Status>>> {
-        let Self { body, end, has_begun } = &mut *self;
-        let Some(ending) = end else { return Poll::Ready(None) };
+        let Self { body, end, has_begun, memory, .. } = &mut *self;
+        let Some(ending) = end else { return Pin::new(body).poll_frame(context) };
         let next = Pin::new(&mut *body).poll_frame(context);
-        // An answer that is ready at once, as a unary one is, goes out whole.
+        // An answer that is ready at once goes out whole.
         let may_end = match &next {
             Poll::Ready(Some(Ok(frame))) if frame.is_data() => std::mem::replace(has_begun, true),
             Poll::Ready(_) => false,
@@ -202,9 +222,10 @@ impl http_body::Body for ExpiringBody {
             }
         };
         if may_end && let Poll::Ready(refusal) = ending.poll_unpin(context) {
-            (*end, *body) = (None, Body::empty());
-            let mut trailers = HeaderMap::new();
-            return Poll::Ready(Some(status_of(refusal).add_header(&mut trailers).map(|()| Frame::trailers(trailers))));
+            let memory = memory.clone();
+            let trailers = async move { memory.all_sent().map(|()| trailers_of(&status_of(refusal))).await };
+            (*end, *body) = (None, Body::new(StreamBody::new(trailers.into_stream())));
+            return Pin::new(body).poll_frame(context);
         }
         next
     }

@@ -62,16 +62,18 @@ impl<C: Core> Committer<C> {
     pub(super) fn publish(&self, Taken { batch, cases, checkpoint, began }: Taken) -> Duration {
         let (node, took) = (&self.node, began.elapsed());
         node.progress.send_modify(|progress| progress.last_batch = Some(batch.header()));
-        node.watchers.announce(cases);
+
         node.commit_times.observe(took.as_secs_f64());
         self.flusher.offer(checkpoint);
-        node.core.lock().ledger_mut().store.batch_written(batch);
+        let mut core = node.core.lock("commit");
+        core.ledger_mut().store.batch_written(batch);
+        node.watchers.announce(&mut core.ledger_mut().store, &cases);
         took
     }
 
     /// Voids every result that is waiting, and takes no more writes. Returns what the next core must be told.
     pub(super) fn refuse_writes(&self) -> Handover {
-        let core = self.node.core.lock();
+        let core = self.node.core.lock("commit");
         self.begin_epoch(self.node.last_durable_batch(), Writing::Refused);
         core.handover()
     }
@@ -79,7 +81,7 @@ impl<C: Core> Committer<C> {
     /// Puts a core that is made from `store` in the place of the one whose log has failed.
     pub(super) fn replace_core(&self, store: CaseStore, origin: Origin, writing: Writing) -> Result<()> {
         let replacement = (self.open_core)(store, origin)?;
-        let mut core = self.node.core.lock();
+        let mut core = self.node.core.lock("commit");
         *core = replacement;
         self.begin_epoch(core.ledger().store.last_batch(), writing);
         Ok(())

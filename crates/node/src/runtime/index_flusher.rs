@@ -4,7 +4,7 @@ use std::{
     io,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -14,9 +14,11 @@ use caseledger_store::LogOffset;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::{Node, stopping};
+use super::{Node, Writing, stopping};
 
 const HIGH_WATER_INTERVAL: Duration = Duration::from_secs(1);
+/// What only the index keeps is written at most this often, unless the log brings a checkpoint about.
+const CACHED_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) struct IndexFlusher<C> {
     node: Arc<Node<C>>,
@@ -31,10 +33,15 @@ impl<C: Core> IndexFlusher<C> {
     pub fn start(node: Arc<Node<C>>) -> io::Result<Self> {
         let (due, (wake, woken)) = (Arc::<Mutex<Option<Checkpoint>>>::default(), mpsc::channel());
         let (own, own_due) = (node.clone(), due.clone());
-        let mut failure = LogOnce::default();
+        let (mut failure, mut cached_at) = (LogOnce::default(), Instant::now());
         let thread = thread::Builder::new().name("index".into()).spawn(move || {
             while woken.recv_timeout(HIGH_WATER_INTERVAL).unwrap_or_else(|why| why == mpsc::RecvTimeoutError::Timeout) {
-                match own.keep_up(&mut own_due.lock()).map_err(|error| format!("{error:#}")) {
+                let mut due = own_due.lock();
+                if due.is_none() && cached_at.elapsed() >= CACHED_INTERVAL {
+                    (*due, cached_at) =
+                        own.checkpoint_of_cached().map_or((None, cached_at), |due| (Some(due), Instant::now()));
+                }
+                match own.keep_up(&mut due).map_err(|error| format!("{error:#}")) {
                     Ok(()) => _ = failure.clear(),
                     Err(error) if failure.is_new(&error) => tracing::warn!("{error}"),
                     Err(_) => {}
@@ -73,11 +80,18 @@ impl<C: Core> IndexFlusher<C> {
 }
 
 impl<C: Core> Node<C> {
+    fn checkpoint_of_cached(&self) -> Option<Checkpoint> {
+        let mut core = self.core.lock("begin a checkpoint");
+        let store = &mut core.ledger_mut().store;
+        let is_due = store.has_cached() && store.end() == self.durable() && self.writing() != Writing::Refused;
+        is_due.then(|| store.begin_checkpoint(true)).flatten()
+    }
+
     fn keep_up(&self, due: &mut Option<Checkpoint>) -> Result<()> {
         let marked = self.mark_high_water(self.durable()).context("cannot write the high-water mark");
         if let Some(checkpoint) = due.take() {
             let covered = marked.as_ref().ok().and_then(|()| checkpoint.write());
-            self.core.lock().ledger_mut().store.end_checkpoint(covered);
+            self.core.lock("end a checkpoint").ledger_mut().store.end_checkpoint(covered);
         }
         marked
     }

@@ -28,7 +28,7 @@ impl<C: Core> Committer<C> {
         let mut took = Duration::MAX;
         loop {
             let is_finishing = self.is_finishing.load(Ordering::Acquire);
-            let Some(taken) = self.take(&mut node.core.lock().ledger_mut().store) else {
+            let Some(taken) = self.take(&mut node.core.lock("commit").ledger_mut().store) else {
                 if is_finishing {
                     return Ok(());
                 }
@@ -56,8 +56,14 @@ impl<C: Core> Committer<C> {
         let durable = self.node.durable();
         let reopen = |writing| {
             self.flusher.hold_still(|| {
-                let store =
-                    self.node.core.lock().ledger().store.reopen(durable).context("cannot open the log again")?;
+                let store = self
+                    .node
+                    .core
+                    .lock("commit")
+                    .ledger()
+                    .store
+                    .reopen(durable)
+                    .context("cannot open the log again")?;
                 self.replace_core(store, origin.clone(), writing)
             })
         };

@@ -17,6 +17,7 @@
 //! It leaves out who is calling, and what a step decides.
 
 mod committer;
+mod core_lock;
 mod index_flusher;
 mod lease;
 mod local_log;
@@ -31,13 +32,13 @@ use std::{
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::{Poll, Waker},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use caseledger_client::system::now;
 use caseledger_ledger::{Belief, Core, LinkId, Origin, ReadPlan, Reader};
 use caseledger_shared::{
-    chain::{ActorId, Entry, Now, Time},
+    chain::{ActorId, CaseId, Entry, Now, Time},
     refusal,
     refusal::{Reason, Refusal, Result},
 };
@@ -47,6 +48,7 @@ use prometheus::{Histogram, HistogramOpts, exponential_buckets};
 use tokio::sync::{Notify, watch};
 
 use self::{
+    core_lock::CoreLock,
     lease::LeaseRequests,
     readiness::{Readiness, without_claiming_absence},
     watchers::Watchers,
@@ -55,6 +57,7 @@ use crate::process::Stop;
 
 pub(crate) use committer::{Committer, OpenCore};
 pub(crate) use shared_log::Sharing;
+
 pub use shared_log::{SharedLog, copy_log};
 
 /// Past this, writers wait for the disk, and flow control passes the wait on to their senders.
@@ -121,7 +124,7 @@ pub(crate) enum Writing {
 
 /// A core, and what its threads share.
 pub struct Node<C> {
-    core: Mutex<C>,
+    core: CoreLock<C>,
     pub(crate) actor: ActorId,
     disk: Arc<dyn Disk>,
     /// Wakes the committer.
@@ -174,7 +177,7 @@ impl<C: Core> Node<C> {
             stop,
             readiness: Readiness::default(),
             links: AtomicU64::new(0),
-            core: Mutex::new(core),
+            core: CoreLock::new(core),
         }
     }
 
@@ -184,6 +187,10 @@ impl<C: Core> Node<C> {
 
     pub(crate) fn epoch(&self) -> u64 {
         self.progress.borrow().epoch
+    }
+
+    pub(crate) fn longest_hold(&self) -> Duration {
+        self.core.longest_hold()
     }
 
     /// The time that the node believes.
@@ -216,7 +223,7 @@ impl<C: Core> Node<C> {
 
     /// Runs `step` on the core, and hands whatever it appended to the committer.
     fn enter<T>(&self, step: impl FnOnce(&mut C, Now) -> T) -> Pending<T> {
-        let mut core = self.core.lock();
+        let mut core = self.core.lock(std::any::type_name_of_val(&step));
         let result = step(&mut core, now());
         let ledger = core.ledger_mut();
         let ticket = Ticket { epoch: self.epoch(), end: ledger.store.end() };
@@ -322,6 +329,19 @@ impl<C: Core> Node<C> {
                 .subscribe()
                 .wait_for(|_| pending_bytes() <= PENDING_BYTES_MAX || self.writing() == Writing::Refused)
                 .await;
+        }
+    }
+
+    /// Loads those of these cases that are not in memory, with no lock held, so that the next step finds them there.
+    pub async fn warm(&self, cases: impl Iterator<Item = CaseId>) {
+        let Some(mut cold) = self.peek(|core, _| core.ledger().store.cold_cases(cases)) else { return };
+        loop {
+            let is_more = cold.read_some();
+            self.peek(|core, _| core.take_in(&mut cold));
+            if !is_more {
+                return;
+            }
+            tokio::task::yield_now().await;
         }
     }
 

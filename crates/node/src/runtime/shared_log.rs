@@ -46,6 +46,9 @@ pub trait SharedLog: Send {
 
     /// Lets go of the connection, and of the lease with it.
     fn disconnect(&mut self);
+
+    /// Whether one of these calls has failed only because the log cannot be reached for now.
+    fn is_away(&self, error: &anyhow::Error) -> bool;
 }
 
 /// Brings a copy up to the log's end. Returns false if the log does not hold all of the copy.
@@ -74,6 +77,23 @@ pub(crate) struct Sharing {
 }
 
 impl Sharing {
+    /// Like [`Sharing::join`], but it waits for a log that is away.
+    pub async fn join_when_up(&mut self, moved: Arc<Notify>) -> Result<(CaseStore, Origin)> {
+        let (mut failure, mut waits) = (LogOnce::default(), redial_waits());
+        loop {
+            match self.join(moved.clone()).await {
+                Err(error) if self.log.is_away(&error) => {
+                    if failure.is_new(&format!("{error:#}")) {
+                        tracing::warn!("waiting for the database: {error:#}");
+                    }
+                    self.log.disconnect();
+                    sleep(waits.next().unwrap_or_default()).await;
+                }
+                joined => return joined,
+            }
+        }
+    }
+
     /// Returns an up-to-date store and its origin, with the lease.
     pub async fn join(&mut self, moved: Arc<Notify>) -> Result<(CaseStore, Origin)> {
         let (log, mut store) = (&mut *self.log, block_in_place(|| CaseStore::open_in(&self.storage))?);
@@ -155,7 +175,7 @@ impl<C: Core> Committer<C> {
             }
             log.acquire_lease().await?;
             self.follow(log, lease_requests).await?;
-            let _core = self.node.core.lock();
+            let _core = self.node.core.lock("commit");
             self.node.writing.send_replace(Writing::WithLease(Instant::now()));
         }
     }
@@ -163,18 +183,18 @@ impl<C: Core> Committer<C> {
     async fn follow(&self, log: &mut dyn SharedLog, lease_requests: &LeaseRequests) -> Result<()> {
         let (node, asked) = (&self.node, lease_requests.asked.load(Ordering::Acquire));
         loop {
-            let last = node.core.lock().ledger_mut().store.last_batch();
+            let last = node.core.lock("commit").ledger_mut().store.last_batch();
             let (batches, is_more) = log.after(last).await?.context("it has lost what this manager has seen")?;
             for batch in batches {
                 let absorb = |core: &mut C, _| {
                     let absorbed = core.ledger_mut().store.absorb(&batch)?;
                     node.progress.send_modify(|progress| progress.last_batch = Some(batch.header()));
                     core.absorb(&absorbed)?;
-                    anyhow::Ok((absorbed.cases, core.ledger_mut().store.begin_checkpoint(false)))
+                    let cases: Vec<_> = absorbed.cases.iter().map(|(case, _)| *case).collect();
+                    node.watchers.announce(&mut core.ledger_mut().store, &cases);
+                    anyhow::Ok(core.ledger_mut().store.begin_checkpoint(false))
                 };
-                let (cases, checkpoint) = node.enter(absorb).result?;
-                node.watchers.announce(cases.into_iter().map(|(case, _)| case).collect());
-                self.flusher.offer(checkpoint);
+                self.flusher.offer(node.enter(absorb).result?);
             }
             if !is_more {
                 lease_requests.answered.send_replace(asked);
@@ -189,7 +209,7 @@ impl<C: Core> Committer<C> {
         loop {
             let (asked, confirmed) = (lease_requests.asked.load(Ordering::Acquire), Instant::now());
             let (last, taken) = {
-                let mut core = node.core.lock();
+                let mut core = node.core.lock("commit");
                 if is_over {
                     node.writing.send_replace(Writing::NeedsLease);
                 }

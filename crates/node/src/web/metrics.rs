@@ -8,10 +8,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use caseledger_ledger::{Core, Measure, Purpose};
-use prometheus::{IntCounter, IntGauge, Registry, TEXT_FORMAT, TextEncoder};
+use prometheus::{Gauge, IntCounter, IntGauge, Registry, TEXT_FORMAT, TextEncoder};
 
 use super::Site;
-use crate::{api::Backend, call_error::REFUSALS, runtime::Writing};
+use crate::{api::Backend, call_error::REFUSALS, middleware::CALL_TIMES, runtime::Writing};
 
 pub(crate) async fn scrape<B: Backend>(State(site): State<Arc<Site<B>>>, headers: HeaderMap) -> Response {
     let (node, authenticator) = (site.backend.node(), &site.authenticator);
@@ -26,6 +26,7 @@ pub(crate) async fn scrape<B: Backend>(State(site): State<Arc<Site<B>>>, headers
         let store = &core.ledger().store;
         let own = [
             Measure("entries_total", "Entries appended.", store.appended()),
+            Measure("work_total", "Work done under the lock, in units of about a microsecond.", store.work()),
             Measure(
                 "damaged_cases",
                 "Cases with entries that are damaged or lost.",
@@ -41,6 +42,11 @@ pub(crate) async fn scrape<B: Backend>(State(site): State<Arc<Site<B>>>, headers
         u64::from(node.writing() == Writing::Refused),
     ));
     measures.push(Measure("ready", "1 while the node is ready for calls.", node.is_ready().into()));
+    measures.push(Measure(
+        "message_bytes",
+        "What large messages take of the memory budget.",
+        site.budget.used() as u64,
+    ));
     let expiry = site.certificate.as_ref().map_or(0, |certificate| certificate.expiry().as_secs());
     measures.push(Measure(
         "certificate_expiry_timestamp_seconds",
@@ -51,6 +57,11 @@ pub(crate) async fn scrape<B: Backend>(State(site): State<Arc<Site<B>>>, headers
         let registry = Registry::new_custom(Some("caseledger".into()), None)?;
         registry.register(Box::new(node.commit_times.clone()))?;
         registry.register(Box::new(REFUSALS.clone()))?;
+        registry.register(Box::new(CALL_TIMES.clone()))?;
+        let hold =
+            Gauge::new("longest_lock_hold_seconds", "The most processor time that one step on the core has taken.")?;
+        hold.set(node.longest_hold().as_secs_f64());
+        registry.register(Box::new(hold))?;
         for Measure(name, help, value) in measures {
             if name.ends_with("_total") {
                 registry.register(Box::new(IntCounter::new(name, help).inspect(|counter| counter.inc_by(value))?))?;

@@ -37,6 +37,7 @@ use crate::{
     api::{Backend, Pages, get_case, list_cases},
     certificate::Certificate,
     middleware::{Authenticator, with_safe_headers},
+    transport::Budget,
 };
 
 pub(crate) use session::{UsedCodes, issue_code};
@@ -51,6 +52,7 @@ pub(crate) struct Site<B: Backend> {
     pub authenticator: Arc<Authenticator<B::Core>>,
     pub used_codes: UsedCodes,
     pub certificate: Option<Arc<Certificate>>,
+    pub budget: Arc<Budget>,
 }
 
 /// A refusal, as a page.

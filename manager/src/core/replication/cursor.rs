@@ -23,8 +23,18 @@ pub struct Cursor {
     last_sent: Duration,
     /// The replica's chain has split, so nothing that is sent could fit.
     pub is_parked: bool,
-    /// The case is in its link's queue.
+    /// The link is still opening, and does not know yet what the replica holds of the case.
+    pub is_held_back: bool,
+    /// The last entry that the replica may see, and whether that moves with the tail.
+    pub cut_off: i32,
+    pub is_active: bool,
+    /// The cut-off when the link had opened, if the replica did not hold it.
+    pub catch_up_through: Reach,
+    /// The case is in its link's queue of those that a caller waits for, and in that of the others.
+    pub is_awaited: bool,
     pub is_queued: bool,
+    /// A timer runs for what has been sent and not acknowledged.
+    pub has_timer: bool,
     /// The last entry of a re-seed. Until that is sent, another would only start it over.
     reseed_through: Reach,
 }
@@ -44,6 +54,24 @@ impl Cursor {
         self.stated.flatten().is_some()
     }
 
+    pub fn lag(&self) -> u64 {
+        u64::try_from(i64::from(self.cut_off) - i64::from(self.acknowledged())).unwrap_or(0)
+    }
+
+    /// Whether the link's catch-up waits for this case.
+    pub fn is_catching_up(&self) -> bool {
+        self.sent < self.catch_up_through && !self.is_parked
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.sent < Some(self.cut_off)
+    }
+
+    /// Since when the replica has stood still, if it has not acknowledged all that was sent.
+    pub fn unacknowledged_since(&self) -> Option<Duration> {
+        (self.stated.flatten() < self.sent).then_some(self.waiting_since)
+    }
+
     pub fn is_reseeding(&self) -> bool {
         self.sent < self.reseed_through
     }
@@ -58,6 +86,7 @@ impl Cursor {
 
     /// Takes a position that the ledger holds. Returns whether entries are now to be sent a second time.
     pub fn note_stated(&mut self, reach: Reach, is_reject: bool, is_backed_up: bool, now: Duration) -> bool {
+        self.is_held_back = false;
         let was_parked = std::mem::take(&mut self.is_parked);
         let has_advanced = self.stated < Some(reach);
         let wait = self.wait.max(RESEND.first);
@@ -88,9 +117,13 @@ impl Cursor {
         *self = Self {
             sent: SEED,
             last_sent: now,
-            is_queued: self.is_queued,
             reseed_through: Some(through),
-            ..Self::default()
+            stated: None,
+            waiting_since: Duration::ZERO,
+            wait: Duration::ZERO,
+            is_parked: false,
+            is_held_back: false,
+            ..*self
         };
     }
 }

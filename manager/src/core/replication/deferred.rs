@@ -1,42 +1,47 @@
 //! The positions that a link has stated while the manager could not answer. They are answered once it can, so that
 //! neither an opening gate nor a case that comes back costs a replica its link.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use caseledger_shared::{
     chain::{CaseId, Position},
     messages::Statement,
 };
 
+/// The last in each case.
 #[derive(Default)]
 pub struct Deferred {
-    /// The last in each case.
-    positions: BTreeMap<CaseId, Option<Position>>,
+    waiting: BTreeMap<CaseId, Option<Position>>,
     /// Those that may have an answer by now.
-    due: BTreeSet<CaseId>,
+    due: BTreeMap<CaseId, Option<Position>>,
 }
 
 impl Deferred {
     pub fn keep(&mut self, statement: Statement) {
-        self.positions.insert(statement.case, statement.position);
+        self.due.remove(&statement.case);
+        self.waiting.insert(statement.case, statement.position);
     }
 
     pub fn forget(&mut self, case: CaseId) {
-        self.positions.remove(&case);
+        self.waiting.remove(&case);
         self.due.remove(&case);
     }
 
     pub fn contains(&self, case: CaseId) -> bool {
-        self.positions.contains_key(&case)
+        self.waiting.contains_key(&case) || self.due.contains_key(&case)
     }
 
     /// Returns whether the case has a statement to answer.
     pub fn resume(&mut self, case: CaseId) -> bool {
-        self.contains(case) && self.due.insert(case)
+        self.waiting.remove(&case).map(|position| self.due.insert(case, position)).is_some()
     }
 
     pub fn resume_all(&mut self) {
-        self.due = self.positions.keys().copied().collect();
+        self.due.append(&mut self.waiting);
+    }
+
+    pub fn is_due(&self, case: CaseId) -> bool {
+        self.due.contains_key(&case)
     }
 
     pub fn has_due(&self) -> bool {
@@ -44,7 +49,6 @@ impl Deferred {
     }
 
     pub fn next_due(&mut self) -> Option<Statement> {
-        let case = self.due.pop_first()?;
-        Some(Statement { case, position: *self.positions.get(&case)? })
+        self.due.pop_first().map(|(case, position)| Statement { case, position })
     }
 }

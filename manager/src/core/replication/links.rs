@@ -1,125 +1,34 @@
-//! The open links, and each one's queues and cursors.
+//! The open links, and which of them follow each case.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    task::{Poll, Waker},
+    collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
-use caseledger_ledger::{FETCHES_PER_TICK, LinkId, ReadPlan, WakerSlot};
+use caseledger_ledger::{Case, FETCHES_PER_TICK, LinkId};
 use caseledger_shared::{
-    case::{Access, CaseState},
+    case::Participant,
     chain::{ActorId, CaseId, NodeId, Now, Time},
     identity::{Grant, Scope},
-    messages::{Fetch, Hello, ToReplica},
+    messages::{Fetch, Hello, Statement},
     refusal,
     refusal::{Refusal, Result},
-    timing::{BACKED_UP_FOR, GREETING_PAUSE_MAX, HEARTBEAT_INTERVAL},
 };
 use foldhash::HashMap;
 
-use super::{cursor::Cursor, deferred::Deferred};
+use super::link::Link;
 use crate::core::write_gate::{Replicas, Testimony};
-
-/// Past this many answers waiting, the link's own messages wait too.
-pub(super) const OUTBOX_MAX: usize = 64;
-
-pub struct Link {
-    pub grant: Grant,
-    pub node: NodeId,
-    pub(super) phase: Phase,
-    /// How many of the cases that it holds the replica has still to state.
-    pub(super) unstated: u32,
-    /// Until then the link counts as backed up.
-    pub(super) backed_up_until: Duration,
-    pub(super) testimony: Testimony,
-    pub(super) deferred: Deferred,
-    /// None for a replica that takes neither head tokens nor the manager's clock.
-    pub(super) next_heartbeat: Option<Duration>,
-    pub(super) is_token_due: bool,
-    pub(super) outbox: VecDeque<ToReplica<ReadPlan>>,
-    pub(super) fetches: VecDeque<Fetch>,
-    /// The cases that may have something to send, in turn.
-    pub(super) queue: VecDeque<CaseId>,
-    pub(super) sender: WakerSlot,
-    pub(super) receiver: WakerSlot,
-}
-
-pub(super) enum Phase {
-    /// The replica is stating the cases that it holds.
-    Greeting {
-        until: Duration,
-    },
-    /// The manager is going through the actor's cases for those that it lacks.
-    Walking {
-        after: String,
-    },
-    Live,
-}
-
-impl Link {
-    /// Takes note of one of the Reads that the link opens with. Returns whether it was one.
-    pub(super) fn count_opening_read(&mut self, now: Duration) -> bool {
-        if self.unstated == 0 {
-            return false;
-        }
-        self.unstated -= 1;
-        if let Phase::Greeting { until } = &mut self.phase {
-            *until = now + GREETING_PAUSE_MAX;
-            self.end_greeting_if_due(now);
-        }
-        true
-    }
-
-    /// Takes the replica's clock, if it opened the link with one.
-    pub fn note_clock(&mut self, wall: Time, now: Now) {
-        self.testimony.clock = self.testimony.clock.map(|_| Now { wall, ..now });
-    }
-
-    /// Whether the link may be given more messages. A replica that does not read its answers must not pile them up.
-    pub fn poll_room(&mut self, now: Now, waker: &Waker) -> Poll<()> {
-        if self.outbox.len() < OUTBOX_MAX {
-            return Poll::Ready(());
-        }
-        self.backed_up_until = now.uptime + BACKED_UP_FOR;
-        self.receiver.wait(waker);
-        Poll::Pending
-    }
-
-    pub fn send(&mut self, message: ToReplica<ReadPlan>) {
-        self.outbox.push_back(message);
-        self.sender.wake();
-    }
-
-    pub fn enqueue(&mut self, case: CaseId, cursor: &mut Cursor) {
-        if !std::mem::replace(&mut cursor.is_queued, true) {
-            self.queue.push_back(case);
-            self.sender.wake();
-        }
-    }
-
-    pub(super) fn beat_if_due(&mut self, time: Time, now: Duration) {
-        if self.next_heartbeat.is_some_and(|due| now >= due) && self.outbox.len() < OUTBOX_MAX {
-            (self.next_heartbeat, self.is_token_due) = (Some(now + HEARTBEAT_INTERVAL), true);
-            self.send(ToReplica::Clock(time));
-        }
-    }
-
-    pub(super) fn end_greeting_if_due(&mut self, now: Duration) {
-        if matches!(self.phase, Phase::Greeting { until } if self.unstated == 0 || now >= until) {
-            self.phase = Phase::Walking { after: String::new() };
-            self.sender.wake();
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Links {
     pub(super) open: BTreeMap<LinkId, Link>,
     of_actor: HashMap<ActorId, Vec<LinkId>>,
-    pub(super) cursors: BTreeMap<(CaseId, LinkId), Cursor>,
-    /// When to see whether a seed has drawn a word, and how long that wait was.
-    pub(super) seeds_sent: BTreeSet<(Duration, Duration, CaseId, LinkId)>,
+    /// The links that have a cursor in each case. One that has closed goes when the case is next looked at.
+    followers: HashMap<CaseId, Vec<LinkId>>,
+    /// The links that have had a statement deferred.
+    deferring: BTreeSet<LinkId>,
+    /// When to see whether what was sent has been acknowledged, and how long that wait was.
+    pub(super) timers: BTreeSet<(Duration, Duration, CaseId, LinkId)>,
     /// When each node may next be re-seeded in each case. It outlasts the node's link.
     pub(super) reseeds: BTreeMap<(CaseId, ActorId, NodeId), Duration>,
 }
@@ -129,49 +38,36 @@ fn closed() -> Refusal {
 }
 
 impl Links {
-    /// With `has_held_token`, one of the head tokens in `hello` vouches for the log.
-    pub fn open(&mut self, id: LinkId, grant: Grant, hello: &Hello, has_held_token: bool, now: Now) {
+    /// With `has_held_token`, one of the head tokens in `hello` vouches for the log. So the replica holds nothing that the
+    /// manager has lost, and outside a recovery its summary can stand for its Reads.
+    pub fn open(&mut self, id: LinkId, grant: Grant, hello: &Hello, has_held_token: bool, is_recovery: bool, now: Now) {
         self.of_actor.entry(grant.actor.clone()).or_default().push(id);
-        let mut link = Link {
-            grant,
-            node: hello.node,
-            phase: Phase::Greeting { until: now.uptime + GREETING_PAUSE_MAX },
-            unstated: hello.cases_held,
-            backed_up_until: Duration::ZERO,
-            testimony: Testimony::new(has_held_token, hello.clock, now),
-            deferred: Deferred::default(),
-            next_heartbeat: hello.clock.map(|_| now.uptime),
-            is_token_due: true,
-            outbox: VecDeque::new(),
-            fetches: VecDeque::new(),
-            queue: VecDeque::new(),
-            sender: WakerSlot::default(),
-            receiver: WakerSlot::default(),
-        };
-        link.end_greeting_if_due(now.uptime);
+        let mut link = Link::new(grant, hello, Testimony::new(has_held_token, hello.clock, now), now);
+        if !has_held_token || is_recovery {
+            link.skip_comparison(now.uptime);
+        }
         self.open.insert(id, link);
     }
 
     pub fn close(&mut self, id: LinkId) {
         if let Some(link) = self.open.remove(&id) {
             self.of_actor.entry(link.grant.actor).or_default().retain(|other| *other != id);
-            self.cursors.retain(|(_, other), _| *other != id);
-            self.seeds_sent.retain(|(.., other)| *other != id);
+            self.deferring.remove(&id);
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.open.len()
+    pub fn all(&self) -> impl ExactSizeIterator<Item = &Link> {
+        self.open.values()
     }
 
     pub fn link(&mut self, id: LinkId) -> Result<&mut Link> {
         self.open.get_mut(&id).ok_or_else(closed)
     }
 
-    /// Asks each link of these actors that is keeping up.
-    pub fn fetch_from_each(&mut self, is_chosen: impl Fn(&ActorId) -> bool, fetch: Fetch) {
-        for link in self.open.values_mut() {
-            if link.fetches.len() < FETCHES_PER_TICK && is_chosen(&link.grant.actor) {
+    /// Asks each link of this actor that is keeping up.
+    pub fn fetch_from(&mut self, actor: &ActorId, fetch: Fetch) {
+        for id in self.of_actor.get(actor).into_iter().flatten() {
+            if let Some(link) = self.open.get_mut(id).filter(|link| link.fetches.len() < FETCHES_PER_TICK) {
                 link.fetches.push_back(fetch);
                 link.sender.wake();
             }
@@ -180,25 +76,27 @@ impl Links {
 
     /// Each linked node, with whether it has stated all its cases.
     pub fn greetings(&self) -> impl Iterator<Item = ((ActorId, NodeId), bool)> {
-        self.open.values().map(|link| ((link.grant.actor.clone(), link.node), link.unstated == 0))
+        self.open.values().map(|link| ((link.grant.actor.clone(), link.node), link.opening.has_stated_all()))
     }
 
     /// The replicas dial again at once, and state their positions afresh.
     pub fn close_all(&mut self) {
-        *self = Self::default();
+        *self = Self { followers: std::mem::take(&mut self.followers), ..Self::default() };
     }
 
-    pub fn cursor(&mut self, case: CaseId, id: LinkId) -> Result<(&mut Link, &mut Cursor)> {
-        Ok((self.open.get_mut(&id).ok_or_else(closed)?, self.cursors.entry((case, id)).or_default()))
+    pub fn has_node(&self, actor: &ActorId, node: NodeId) -> bool {
+        self.of_actor.get(actor).into_iter().flatten().any(|id| self.open[id].node == node)
     }
 
-    /// The node's links.
-    pub fn of_node(&self, actor: &ActorId, node: NodeId) -> impl Iterator<Item = LinkId> {
-        self.of_actor.get(actor).into_iter().flatten().copied().filter(move |id| self.open[id].node == node)
+    pub(super) fn defer(&mut self, id: LinkId, statement: Statement) -> Result<()> {
+        self.link(id)?.deferred.keep(statement);
+        self.deferring.insert(id);
+        Ok(())
     }
 
     /// Has every link go on where the shut gate stopped it.
     pub fn resume_all(&mut self) {
+        self.deferring.clear();
         for link in self.open.values_mut() {
             link.deferred.resume_all();
             link.is_token_due = true;
@@ -206,32 +104,51 @@ impl Links {
         }
     }
 
-    /// Has the statements answered that waited for this case.
-    pub fn resume_case(&mut self, case: CaseId) {
-        for link in self.open.values_mut() {
-            if link.deferred.resume(case) {
-                link.sender.wake();
+    /// Gives the link a cursor in the case, if its actor may see something of it, and brings that up to the cut-off. A new
+    /// cursor is held back while the link opens. With `is_surveyed`, the opening knows of it already.
+    pub(super) fn follow(&mut self, case: &Case, id: LinkId, is_surveyed: bool) {
+        let (case_id, Some(link)) = (case.state.seed.case, self.open.get_mut(&id)) else { return };
+        let Some(cut_off) = case.cut_off(&link.grant.actor) else { return };
+        let is_active = case.state.participant(&link.grant.actor).is_some_and(Participant::is_active);
+        let is_new = link.cursor(case_id).is_none();
+        let must_wait = is_new && (is_surveyed || link.opening.hold_back(case_id));
+        link.update(case_id, |cursor| {
+            (cursor.cut_off, cursor.is_active) = (cut_off.index, is_active);
+            cursor.is_held_back |= must_wait;
+        });
+        link.enqueue(case_id);
+        if is_new {
+            let followers = self.followers.entry(case_id).or_default();
+            // Doing this only before the list grows keeps it cheap in a case with many links.
+            if followers.len() == followers.capacity() {
+                followers.retain(|id| self.open.contains_key(id));
             }
+            followers.push(id);
         }
     }
 
-    pub fn case_moved(&mut self, case: CaseId) {
-        for ((_, id), cursor) in self.cursors.range_mut((case, LinkId::MIN)..=(case, LinkId::MAX)) {
-            if !cursor.is_queued
-                && let Some(link) = self.open.get_mut(id)
+    /// The case has a new entry, which has changed nobody's access.
+    pub fn case_moved(&mut self, case: CaseId, tail: i32) {
+        let Some(followers) = self.followers.get_mut(&case) else { return };
+        followers.retain(|id| {
+            let Some(link) = self.open.get_mut(id) else { return false };
+            link.update(case, |cursor| cursor.cut_off = if cursor.is_active { tail } else { cursor.cut_off });
+            link.enqueue(case);
+            true
+        });
+    }
+
+    /// Anything may have changed in the case, or it may be served again. The statements that waited for it are answered.
+    pub fn case_changed(&mut self, case: &Case) {
+        let linked = case.state.participants.iter().filter_map(|participant| self.of_actor.get(&participant.actor));
+        for id in linked.flatten().copied().collect::<Vec<_>>() {
+            self.follow(case, id, false);
+        }
+        for id in &self.deferring {
+            if let Some(link) = self.open.get_mut(id)
+                && link.deferred.resume(case.state.seed.case)
             {
-                link.enqueue(case, cursor);
-            }
-        }
-    }
-
-    /// Gives a cursor to each link of each participant that may see something. A link that is still greeting may
-    /// hold the case already, and will be walked.
-    pub fn follow_participants(&mut self, state: &CaseState) {
-        let seeing = state.participants.iter().filter(|participant| participant.access != Access::Nothing);
-        for id in seeing.filter_map(|participant| self.of_actor.get(&participant.actor)).flatten() {
-            if !matches!(self.open[id].phase, Phase::Greeting { .. }) {
-                self.cursors.entry((state.seed.case, *id)).or_default();
+                link.sender.wake();
             }
         }
     }
@@ -240,7 +157,7 @@ impl Links {
 impl Replicas for Links {
     fn testimonies(&self) -> impl Iterator<Item = (&ActorId, &Testimony, bool)> {
         let replicas = self.open.values().filter(|link| link.grant.scope == Scope::Unlimited);
-        replicas.map(|link| (&link.grant.actor, &link.testimony, link.unstated == 0))
+        replicas.map(|link| (&link.grant.actor, &link.testimony, link.opening.has_stated_all()))
     }
 
     fn is_linked(&self, actor: &ActorId) -> bool {

@@ -19,8 +19,6 @@ use serde::{Deserialize, Serialize};
 /// A busy peer moves with every act, so it is saved up to this long after it first moved. All are saved on the whole
 /// second, so that many quiet ones share a sync.
 const SAVE_DELAY_SECONDS: u64 = 5;
-/// Keeps one tick short.
-const SAVES_PER_TICK: usize = 2048;
 
 type PeerId = (CaseId, ActorId, Option<NodeId>);
 
@@ -49,13 +47,13 @@ struct Unsaved {
 
 #[derive(Default)]
 pub struct Peers {
-    unsaved: HashMap<PeerId, Unsaved>,
+    unsaved: HashMap<CaseId, HashMap<(ActorId, Option<NodeId>), Unsaved>>,
     due: VecDeque<(Duration, PeerId)>,
 }
 
 impl Peers {
-    pub fn record(&mut self, key: PeerId, position: Position, may_fall: bool, now: Now) {
-        match self.unsaved.entry(key) {
+    pub fn record(&mut self, (case, actor, node): PeerId, position: Position, may_fall: bool, now: Now) {
+        match self.unsaved.entry(case).or_default().entry((actor, node)) {
             Entry::Occupied(mut held) => {
                 let held = held.get_mut();
                 if may_fall || position.index > held.position.index {
@@ -64,58 +62,57 @@ impl Peers {
                 (held.contact, held.may_fall) = (now.wall, held.may_fall || may_fall);
             }
             Entry::Vacant(place) => {
-                self.due
-                    .push_back((Duration::from_secs(now.uptime.as_secs() + SAVE_DELAY_SECONDS), place.key().clone()));
+                let due = Duration::from_secs(now.uptime.as_secs() + SAVE_DELAY_SECONDS);
+                self.due.push_back((due, (case, place.key().0.clone(), node)));
                 place.insert(Unsaved { position, contact: now.wall, may_fall });
             }
         }
     }
 
-    fn merge(store: &CaseStore, (case, actor, node): &PeerId, unsaved: &Unsaved) -> Result<Peer> {
-        let mut peer =
-            Peer { actor: actor.clone(), node: *node, acknowledged: unsaved.position, last_contact: unsaved.contact };
-        if !unsaved.may_fall
-            && let Some(saved) = store.get::<Peer>(Key::Peer(*case, actor, *node))?
-        {
-            peer.acknowledged = peer.acknowledged.max(saved.acknowledged);
-        }
-        Ok(peer)
-    }
-
-    pub fn save_due(&mut self, store: &mut CaseStore, now: Duration) -> Result<()> {
-        for _ in 0..if now == Duration::MAX { usize::MAX } else { SAVES_PER_TICK } {
-            let Some((_, key)) = self.due.pop_front_if(|(due, _)| *due <= now) else { break };
-            if let Some(unsaved) = self.unsaved.remove(&key) {
-                let peer = Self::merge(store, &key, &unsaved)?;
-                store.put(Key::Peer(key.0, &peer.actor, peer.node), &peer);
-            }
+    /// For a position that a node's summary has vouched for.
+    pub fn record_if_new(&mut self, store: &CaseStore, key: PeerId, position: Position, now: Now) -> Result<()> {
+        if store.get::<Peer>(Key::Peer(key.0, &key.1, key.2))?.is_none_or(|saved| saved.acknowledged != position) {
+            self.record(key, position, true, now);
         }
         Ok(())
+    }
+
+    /// The peer as it stands, with whether its position is the one that was saved.
+    fn merge(store: &CaseStore, (case, actor, node): PeerId, unsaved: &Unsaved) -> Result<(Peer, bool)> {
+        let saved = store.get::<Peer>(Key::Peer(case, &actor, node))?.map(|saved| saved.acknowledged);
+        let acknowledged =
+            saved.filter(|_| !unsaved.may_fall).map_or(unsaved.position, |saved| saved.max(unsaved.position));
+        Ok((Peer { actor, node, acknowledged, last_contact: unsaved.contact }, saved == Some(acknowledged)))
+    }
+
+    pub fn has_due(&self, now: Duration) -> bool {
+        self.due.front().is_some_and(|(due, _)| *due <= now)
+    }
+
+    /// Saves the next peer that is due, and returns whether there was one.
+    pub fn save_next(&mut self, store: &mut CaseStore, now: Duration) -> Result<bool> {
+        let Some((_, (case, actor, node))) = self.due.pop_front_if(|(due, _)| *due <= now) else { return Ok(false) };
+        let Entry::Occupied(mut of_case) = self.unsaved.entry(case) else { return Ok(true) };
+        let unsaved = of_case.get_mut().remove(&(actor.clone(), node));
+        if of_case.get().is_empty() {
+            of_case.remove();
+        }
+        if let Some(unsaved) = unsaved {
+            let (peer, is_unmoved) = Self::merge(store, (case, actor, node), &unsaved)?;
+            let key = Key::Peer(case, &peer.actor, node);
+            // The log does not grow for a peer that only repeats itself.
+            if is_unmoved { store.cache(key, &peer) } else { store.put(key, &peer) }
+        }
+        Ok(true)
     }
 
     pub fn of_case(&self, store: &CaseStore, case: CaseId) -> Result<impl Iterator<Item = Peer> + use<>> {
         let mut peers: BTreeMap<String, Peer> =
             store.scan_all(&Prefix::of_case(Kind::Peer, case))?.into_iter().collect();
-        for (key, unsaved) in self.unsaved.iter().filter(|((other, ..), _)| *other == case) {
-            let peer = Self::merge(store, key, unsaved)?;
+        for ((actor, node), unsaved) in self.unsaved.get(&case).into_iter().flatten() {
+            let (peer, _) = Self::merge(store, (case, actor.clone(), *node), unsaved)?;
             peers.insert(peer.token(), peer);
         }
         Ok(peers.into_values())
-    }
-}
-
-/// Every node that has ever stated a position, with when it last did.
-pub fn node_contacts(store: &CaseStore) -> Result<BTreeMap<(ActorId, NodeId), Time>> {
-    let (mut nodes, mut after) = (BTreeMap::new(), String::new());
-    loop {
-        let page = store.scan::<Peer>(&Prefix::all(Kind::Peer), &after, 4096)?;
-        let Some((last, _)) = page.last() else { return Ok(nodes) };
-        after.clone_from(last);
-        for (_, Peer { actor, node, last_contact, .. }) in page {
-            if let Some(node) = node {
-                let latest = nodes.entry((actor, node)).or_insert(last_contact);
-                *latest = last_contact.max(*latest);
-            }
-        }
     }
 }

@@ -8,7 +8,7 @@
 //!
 //! One that is no longer active is answered as if the ledger ended at its cut-off. Anyone else gets nothing.
 
-use caseledger_ledger::{Case, CaseView, Ledger, LinkId, unless_damaged};
+use caseledger_ledger::{Case, CaseView, Ledger, LinkId, Slice, unless_damaged};
 use caseledger_shared::{
     case::{Participant, not_found},
     chain::{ActorId, CaseId, Now, Position, Standing},
@@ -17,7 +17,7 @@ use caseledger_shared::{
     timing::RESEED_INTERVAL,
 };
 
-use super::Replication;
+use super::{Replication, sending::POLL_MESSAGES};
 use crate::core::write_gate::WriteGate;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,16 +96,16 @@ impl Replication {
         self.judge_or_defer(ledger, gate, Via::Reject, id, statement, now).map(drop)
     }
 
-    /// Answers the next of the statements that had to wait, so that the link's outbox holds at most `messages_max`.
+    /// Answers the next of the statements that had to wait.
     pub(super) fn answer_deferred(
         &mut self,
         ledger: &mut Ledger,
         gate: &WriteGate,
         id: LinkId,
-        messages_max: usize,
+        slice: Slice,
         now: Now,
     ) -> Result<()> {
-        for _ in self.links.link(id)?.outbox.len()..messages_max {
+        while self.links.link(id)?.outbox.len() < POLL_MESSAGES && slice.has_room(&ledger.store) {
             let Some(statement) = self.links.link(id)?.deferred.next_due() else { break };
             let verdict = self.judge_or_defer(ledger, gate, Via::Read, id, statement, now)?;
             if verdict.is_some() {
@@ -125,14 +125,19 @@ impl Replication {
         statement: Statement,
         now: Now,
     ) -> Result<Option<Verdict>> {
-        let link = self.links.link(id)?;
         if gate.permit(ledger, statement.case, now)?.is_none() {
             // A recovery ends with new links. And a replica must not fill memory with cases that do not exist.
             if gate.recovery().is_none() && ledger.store.case(statement.case)?.is_some() {
-                link.deferred.keep(statement);
+                self.links.defer(id, statement)?;
+            }
+            // The catch-up cannot wait for it.
+            let link = self.links.link(id)?;
+            if link.cursor(statement.case).is_some() {
+                link.update(statement.case, |cursor| cursor.catch_up_through = None);
             }
             return Ok(None);
         }
+        let link = self.links.link(id)?;
         link.deferred.forget(statement.case);
         let actor = &link.grant.actor.clone();
         Ok(unless_damaged(self.judge(ledger, Source { via, actor, link: Some(id) }, statement, now))?.flatten())
@@ -154,6 +159,12 @@ impl Replication {
     ) -> Result<Option<Verdict>> {
         let Statement { case, position } = statement;
         let now = Now { wall: ledger.belief().time(now), ..now };
+        if let Some(id) = source.link
+            && self.links.link(id)?.cursor(case).is_none()
+            && let Some(case) = ledger.store.case(case)?
+        {
+            self.links.follow(case, id, false);
+        }
         let Some(mut view) = ledger.try_view(case, source.actor)? else { return Ok(None) };
         let cut_off = view.cut_off();
         let standing = position.map_or(Ok(Standing::Lag), |position| view.standing(position, cut_off))?;
@@ -180,14 +191,21 @@ impl Replication {
             self.peers.record((case, source.actor.clone(), None), acknowledged, false, now);
             return Ok(());
         };
-        let (link, cursor) = self.links.cursor(case, id)?;
+        let link = self.links.link(id)?;
+        let (reach, is_backed_up) = (position.map(|position| position.index), link.is_backed_up(now.uptime));
+        let (had_heard, is_replay) = link.update(case, |cursor| {
+            (cursor.has_heard(), cursor.note_stated(reach, source.via == Via::Reject, is_backed_up, now.uptime))
+        });
+        link.note_acknowledged();
         // A node that has lost or repaired its copy says so first on its new link, or first after the re-seed.
-        self.peers.record((case, source.actor.clone(), Some(link.node)), acknowledged, !cursor.has_heard(), now);
-        let reach = position.map(|position| position.index);
-        let is_replay =
-            cursor.note_stated(reach, source.via == Via::Reject, now.uptime < link.backed_up_until, now.uptime);
+        self.peers.record((case, source.actor.clone(), Some(link.node)), acknowledged, !had_heard, now);
         self.counters.replays += u64::from(is_replay);
-        link.enqueue(case, cursor);
+        // A replica asks about a case that it lacks when a caller wants to act in it.
+        if position.is_none() {
+            link.enqueue_awaited(case)
+        } else {
+            link.enqueue(case)
+        }
         // The seed goes ahead of the answer, so that a replica which asked about a case can stamp its act.
         if let Some(seed) = self.take_seed(view, (case, id), now)? {
             self.links.link(id)?.send(seed);
@@ -213,21 +231,24 @@ impl Replication {
             }
         }
         let Some(id) = link else { return Ok(()) };
-        let (link, cursor) = self.links.cursor(case, id)?;
-        cursor.is_parked |= cursor.sent.is_none();
+        let link = self.links.link(id)?;
+        let is_reseeding = link.update(case, |cursor| {
+            cursor.is_parked |= cursor.sent.is_none();
+            cursor.is_reseeding()
+        });
         let key = (case, actor.clone(), link.node);
         if via == Via::Read
-            || cursor.is_reseeding()
+            || is_reseeding
             || self.links.reseeds.get(&key).is_some_and(|allowed_at| now.uptime < *allowed_at)
         {
             return Ok(());
         }
         self.links.reseeds.insert(key, now.uptime + RESEED_INTERVAL);
         self.counters.reseeds += 1;
-        let (link, cursor) = self.links.cursor(case, id)?;
-        cursor.reseed(view.cut_off().index, now.uptime);
+        let link = self.links.link(id)?;
+        link.update(case, |cursor| cursor.reseed(view.cut_off().index, now.uptime));
         link.send(ToReplica::Reseed(Reseed { seed: view.seed()?, position: view.cut_off(), provoked_by: split }));
-        link.enqueue(case, cursor);
+        link.enqueue(case);
         Ok(())
     }
 }

@@ -13,24 +13,34 @@ use super::{Sequencer, seal};
 use crate::core::{directory::seatable, write_gate::Permit};
 
 impl Sequencer<'_> {
-    /// Judges the acts in order. `link` is the one that they came over, if a node forwarded them.
+    /// Judges the next acts in order, for one slice, and at least one. `link` is the one that they came over, if a node
+    /// forwarded them.
     pub fn submit(
         &mut self,
         sender: &ActorId,
         link: Option<LinkId>,
-        acts: Vec<Submission>,
+        acts: impl IntoIterator<Item = Submission>,
         now: Now,
     ) -> Vec<Result<Receipt>> {
-        let judge = |Submission { case, draft, stamped_by_node }| {
+        let (slice, mut results) = (self.ledger.store.begin_slice(), Vec::new());
+        for Submission { case, draft, stamped_by_node } in acts {
             let result = draft.and_then(|draft| self.submit_one(sender, link.filter(|_| stamped_by_node), draft, now));
-            result.map_err(|refusal| self.with_stamp_to_paste(refusal, case, sender))
-        };
-        acts.into_iter().map(judge).collect()
+            if let Some((case, id)) = case.zip(link)
+                && let Ok(link) = self.replication.links.link(id)
+            {
+                link.enqueue_awaited(case);
+            }
+            results.push(result.map_err(|refusal| self.with_stamp_to_paste(refusal, case, sender)));
+            if !slice.has_room(&self.ledger.store) {
+                break;
+            }
+        }
+        results
     }
 
     fn submit_one(&mut self, sender: &ActorId, stamper: Option<LinkId>, draft: Draft, now: Now) -> Result<Receipt> {
         let (case, stamp, retry) = (draft.case, draft.act.stamp, RetryKey::new(sender, &draft.act.id));
-        self.record_new_masters(now)?;
+        self.note_new_masters();
         let permit = self.gate.permit_for(self.ledger, sender, case, now)?;
         if let Some(first) = self.ledger.store.retried(retry, &draft.act.id)? {
             require!(
@@ -61,6 +71,7 @@ impl Sequencer<'_> {
         retry: RetryKey,
     ) -> Result<(Entry, Option<Position>)> {
         let id = draft.case;
+        self.update_before_writing(permit)?;
         self.end_embargo_if_due(permit)?;
         self.update_members_key(permit, sender)?;
         let is_operator = sender == self.ledger.keys.actor();

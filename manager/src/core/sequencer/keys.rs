@@ -1,5 +1,6 @@
 //! When a case records an actor's new keys.
 
+use caseledger_ledger::{Slice, schema::Key};
 use caseledger_shared::{
     case::{Membership, Participant, SystemAct},
     chain::{ActorId, CaseId, Now},
@@ -14,21 +15,64 @@ use crate::core::write_gate::Permit;
 const SPREAD_CASES_MAX: usize = 64;
 
 impl Sequencer<'_> {
-    /// A revocation, a new master or a new policy reaches every case at once and in the same batch, since who may read
-    /// and sign them depends on it. Behind a shut gate it waits, and the keyring alone shuts the actor out.
-    pub fn record_new_masters(&mut self, now: Now) -> Result<()> {
-        self.backlog.unrecorded.extend(self.ledger.keys.take_changed_masters());
+    /// A revocation, a new master or a new policy must reach every case of its actor, since who may read and sign them
+    /// depends on it. That is done a slice at a time, and in each case before anything else is written to it. Until then,
+    /// and behind a shut gate, the keyring alone shuts the actor out.
+    pub fn record_new_masters(&mut self, slice: Slice, now: Now) -> Result<()> {
+        self.note_new_masters();
         while self.gate.is_open(self.ledger)
-            && let Some(actor) = self.backlog.unrecorded.pop_first()
+            && slice.has_room(&self.ledger.store)
+            && let Some(mut first) = self.backlog.unrecorded.first_entry()
         {
-            for (_, case) in self.ledger.store.cases_of(&actor, "", usize::MAX)? {
-                // A case that has no permit now is brought up to date when it resumes.
-                if let Some(permit) = self.gate.permit(self.ledger, case, now)? {
-                    self.update_key(&permit, &actor)?;
-                }
+            let actor = first.key().clone();
+            let Some(case) = first.get_mut().next(&self.ledger.store)? else {
+                first.remove();
+                self.ledger.store.forget(Key::Unrecorded(&actor));
+                continue;
+            };
+            // A case that has no permit now is brought up to date when it resumes.
+            if let Some(permit) = self.gate.permit(self.ledger, case, now)? {
+                self.update_key(&permit, &actor)?;
             }
         }
         Ok(())
+    }
+
+    /// Logs whose cases are to be brought up to date, so that a start goes on with that.
+    pub fn note_new_masters(&mut self) {
+        for actor in self.ledger.keys.take_changed_masters() {
+            if !self.ledger.store.cases_of(&actor, "", 1).is_ok_and(|cases| cases.is_empty()) {
+                self.backlog.note_unrecorded(&mut self.ledger.store, actor);
+            }
+        }
+    }
+
+    /// Records the revocations and new masters that a case has missed.
+    pub(super) fn update_revoked_keys(&mut self, permit: &Permit) -> Result<()> {
+        let (store, keyring) = (&mut self.ledger.store, self.ledger.keys.keyring());
+        let seats = store.case(permit.case())?.into_iter().flat_map(|case| &case.state.participants);
+        let is_revoked = |seat: &&Participant| {
+            seat.manifest
+                .as_ref()
+                .and_then(|held| keyring.of_master(&held.master_key))
+                .is_some_and(Manifest::is_revocation)
+        };
+        let revoked: Vec<_> = seats.filter(is_revoked).map(|seat| seat.actor.clone()).collect();
+        revoked.iter().try_for_each(|actor| self.update_key(permit, actor))
+    }
+
+    /// Brings one case up to date ahead of its turn.
+    pub(super) fn update_before_writing(&mut self, permit: &Permit) -> Result<()> {
+        if !self.backlog.to_resume.is_empty() || self.backlog.resuming_all.is_some() {
+            self.update_revoked_keys(permit)?;
+            self.write_system_acts(permit)?;
+        }
+        if self.backlog.unrecorded.is_empty() {
+            return Ok(());
+        }
+        let Some(case) = self.ledger.store.case(permit.case())? else { return Ok(()) };
+        let seated = self.backlog.unrecorded.keys().filter(|actor| case.state.participant(actor).is_some());
+        seated.cloned().collect::<Vec<_>>().iter().try_for_each(|actor| self.update_key(permit, actor))
     }
 
     /// A rotation reaches the other cases with the actor's next act in each.

@@ -1,5 +1,6 @@
 //! The entries that the manager writes of its own accord. Those that follow from an act join its batch.
 
+use caseledger_ledger::Slice;
 use caseledger_shared::{
     case::{SystemAct, not_found},
     chain::Now,
@@ -8,6 +9,8 @@ use caseledger_shared::{
 
 use super::{Sequencer, seal};
 use crate::core::write_gate::Permit;
+
+const RETRIES_PER_TICK: usize = 1024;
 
 impl Sequencer<'_> {
     pub(super) fn write_system_acts(&mut self, permit: &Permit) -> Result<()> {
@@ -29,37 +32,44 @@ impl Sequencer<'_> {
         self.append(permit, &entry, &act, None).map(drop)
     }
 
-    pub fn end_due_embargoes(&mut self, now: Now) -> Result<()> {
-        if !self.gate.is_open(self.ledger) {
-            return Ok(());
-        }
+    /// Takes up the next overdue embargoes again whose owners no longer hold them back.
+    pub fn review_overdue(&mut self, now: Now) {
+        let may_end = |owner: &_, end| self.gate.may_end_embargo(&self.replication.links, owner, end, now.uptime);
+        self.backlog.retry_overdue(RETRIES_PER_TICK, may_end);
+    }
+
+    pub fn end_due_embargoes(&mut self, slice: Slice, now: Now) -> Result<()> {
         let time = self.ledger.belief().time(now);
-        let due: Vec<_> = self.backlog.expiries.iter().take_while(|(end, _)| *end <= time).copied().collect();
-        for (end, case) in due {
-            if let Some(permit) = self.gate.permit(self.ledger, case, now)?
-                && self.end_embargo_if_due(&permit)?
-            {
-                self.backlog.expiries.remove(&(end, case));
-                self.backlog.overdue.remove(&case);
+        while self.gate.is_open(self.ledger)
+            && let Some((end, case)) = self.backlog.expiries.first().copied().filter(|(end, _)| *end <= time)
+            && slice.has_room(&self.ledger.store)
+        {
+            // A case that has no permit gets its expiry back when it resumes.
+            if let Some(permit) = self.gate.permit(self.ledger, case, now)? {
+                self.update_before_writing(&permit)?;
+                self.end_embargo_if_due(&permit)?;
             }
+            self.backlog.expiries.remove(&(end, case));
         }
         Ok(())
     }
 
-    /// Returns false if the embargo is due to end, and must wait.
-    pub(super) fn end_embargo_if_due(&mut self, permit: &Permit) -> Result<bool> {
+    pub(super) fn end_embargo_if_due(&mut self, permit: &Permit) -> Result<()> {
         let case = permit.case();
         let state = self.ledger.store.case(case)?.map(|case| &case.state);
         let due = state.filter(|state| state.expiry().is_some_and(|end| end <= permit.time()));
-        let Some(embargo) = due.and_then(|state| state.embargo()) else { return Ok(true) };
-        let system_act = SystemAct::EndEmbargo(embargo.id.clone());
-        if !self.gate.may_end_embargo(self.ledger, &self.replication.links, permit)? {
-            if self.backlog.overdue.insert(case) {
-                tracing::warn!(%case, "the embargo is over, and ends once a replica of its owner confirms that; see `caseledger recovery status`");
+        let Some((owner, embargo)) = due.and_then(|state| Some((state.owner(), state.embargo()?))) else {
+            return Ok(());
+        };
+        if !self.gate.may_end_embargo(&self.replication.links, owner, embargo.end, permit.uptime()) {
+            if self.backlog.note_overdue(case, owner, embargo.end) {
+                tracing::warn!(%case, %owner, "the embargo is over, and ends once a replica of its owner confirms that; `caseledger recovery status` lists all that wait");
             }
-            return Ok(false);
+
+            return Ok(());
         }
+        let system_act = SystemAct::EndEmbargo(embargo.id.clone());
         self.write_system_act(permit, &system_act)?;
-        self.write_system_acts(permit).map(|()| true)
+        self.write_system_acts(permit)
     }
 }

@@ -66,6 +66,10 @@ impl Clock {
         self.doubt.as_ref().is_some_and(|doubt| doubt.has_been_logged)
     }
 
+    pub fn is_settled(&self, ledger: &Ledger, now: Now) -> bool {
+        !self.is_wanted && self.doubt.is_none() && !ledger.belief().doubts(now)
+    }
+
     /// Takes note of the time that another manager has written.
     pub fn absorb_believed(&mut self, store: &CaseStore) -> Result<()> {
         self.told = Self::last_believed(store)?;

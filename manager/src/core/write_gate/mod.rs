@@ -36,10 +36,10 @@ use caseledger_shared::{
     timing::CLOCK_SKEW_MAX,
 };
 
-use self::{clock::Clock, head_tokens::HeadTokens, own_forks::OwnForks, witnesses::Witnesses};
+use self::{clock::Clock, head_tokens::HeadTokens, own_forks::OwnForks};
 
 pub use head_tokens::{BlankToken, Verdict, epoch_retirement};
-pub use witnesses::Testimony;
+pub use witnesses::{Testimony, Witnesses};
 
 /// Keeps a refusal short.
 const NAMES_MAX: usize = 5;
@@ -54,6 +54,10 @@ pub struct Permit {
 impl Permit {
     pub fn case(&self) -> CaseId {
         self.case
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.uptime
     }
 
     /// The time that the manager believes. Entries are dated by it, and never by the wall clock itself.
@@ -78,6 +82,8 @@ pub struct WriteGate {
     pub head_tokens: HeadTokens,
     pub own_forks: OwnForks,
     last_roll_call: Duration,
+    /// Whether a linked actor may not be a witness yet.
+    pub has_new_links: bool,
     /// When to say next what the manager waits for.
     reminder: Option<Duration>,
 }
@@ -92,6 +98,7 @@ impl WriteGate {
             head_tokens: HeadTokens::load(&ledger.store, entropy)?,
             own_forks: OwnForks::load(ledger)?,
             last_roll_call: now.uptime,
+            has_new_links: false,
             reminder: None,
         })
     }
@@ -130,6 +137,11 @@ impl WriteGate {
 
     pub fn is_open(&self, ledger: &Ledger) -> bool {
         self.cause(ledger).is_none()
+    }
+
+    /// Whether a review would have nothing to do that cannot wait a few seconds.
+    pub fn is_settled(&self, ledger: &Ledger, now: Now) -> bool {
+        self.is_open(ledger) && !self.has_new_links && self.witnesses.is_settled() && self.clock.is_settled(ledger, now)
     }
 
     /// What the manager waits for, outside a recovery.
@@ -184,11 +196,9 @@ impl WriteGate {
 
     /// A witness can lie with an old head token. But the owner has no reason to hide that it has extended an embargo.
     /// And where witnesses differ on the time, the owner's clock decides.
-    pub fn may_end_embargo(&self, ledger: &mut Ledger, replicas: &impl Replicas, permit: &Permit) -> Result<bool> {
-        let Some(state) = ledger.store.case(permit.case)?.map(|case| &case.state) else { return Ok(false) };
-        let owners_time = replicas.clock_of(state.owner(), permit.uptime);
-        let is_over_for_owner = owners_time.is_none_or(|time| state.expiry() <= Some(time + CLOCK_SKEW_MAX));
-        Ok(is_over_for_owner && !self.witnesses.is_awaited(state.owner()))
+    pub fn may_end_embargo(&self, replicas: &impl Replicas, owner: &ActorId, end: Time, uptime: Duration) -> bool {
+        let is_over_for_owner = replicas.clock_of(owner, uptime).is_none_or(|time| end <= time + CLOCK_SKEW_MAX);
+        is_over_for_owner && !self.witnesses.is_awaited(owner)
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use caseledger_ledger::{Belief, CaseStore, Ledger, Origin, clocks_agree, schema::Key, unless_damaged};
 use caseledger_shared::{
-    chain::{ActorId, NodeId, Now, Time},
+    chain::{ActorId, Now, Time},
     identity::Manifest,
     messages::{HeadToken, Statement},
     refusal::Result,
@@ -43,14 +43,14 @@ impl WriteGate {
         &mut self,
         ledger: &mut Ledger,
         origin: &Origin,
-        contacts: impl FnOnce(&CaseStore) -> Result<BTreeMap<(ActorId, NodeId), Time>>,
+        contacts: impl FnOnce(&mut CaseStore) -> Result<Vec<(ActorId, Time)>>,
         now: Now,
     ) -> Result<bool> {
         let mut last_believed = Clock::last_believed(&ledger.store)?;
         if !Witnesses::are_on_record(&ledger.store)? {
-            let contacts = contacts(&ledger.store)?;
-            last_believed = contacts.values().max().copied();
-            for ((actor, _), contact) in contacts {
+            let contacts = contacts(&mut ledger.store)?;
+            last_believed = contacts.iter().map(|(_, contact)| *contact).max();
+            for (actor, contact) in contacts {
                 // A linked node that has nothing to say still makes contact about once an hour.
                 if Some(contact + 2 * ABSENCE_MAX) >= last_believed {
                     self.witnesses.add(&mut ledger.store, &actor);
@@ -95,6 +95,8 @@ impl WriteGate {
         self.witnesses.note_running(&mut ledger.store);
         if self.witnesses.is_waiting() || now.uptime >= self.last_roll_call + ROLL_CALL_INTERVAL {
             self.call_roll(ledger, replicas, now);
+            // Another manager may have dropped a witness that is linked here.
+            self.has_new_links = true;
         }
         if self.recovery.is_none() {
             self.hear_witnesses(ledger, replicas, now);
@@ -113,7 +115,9 @@ impl WriteGate {
         }
         if self.is_open(ledger) {
             self.head_tokens.begin_epoch_if_none(&mut ledger.store);
-            replicas.testimonies().for_each(|(actor, ..)| self.witnesses.add(&mut ledger.store, actor));
+            if std::mem::take(&mut self.has_new_links) {
+                replicas.testimonies().for_each(|(actor, ..)| self.witnesses.add(&mut ledger.store, actor));
+            }
         }
         self.remind(ledger, now);
     }
@@ -171,13 +175,6 @@ impl WriteGate {
         if !has_linked_witness && matches!(ledger.belief(), Belief::Unconfirmed(_)) {
             self.clock.confirm(ledger, now);
         }
-    }
-
-    pub fn forget_witness(&mut self, ledger: &mut Ledger, replicas: &impl Replicas, actor: &ActorId) -> Result<()> {
-        require!(self.witnesses.all().contains(actor), UnknownObject, "{actor} is no witness of this manager");
-        require!(!replicas.is_linked(actor), WrongState, "a replica of {actor} is linked now; stop it first");
-        self.witnesses.forget(&mut ledger.store, actor);
-        Ok(())
     }
 
     /// `time` is the present by the operator's clock.

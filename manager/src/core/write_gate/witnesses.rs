@@ -185,6 +185,11 @@ impl Witnesses {
         self.is_marked_stopped = true;
     }
 
+    /// Whether the log says that a manager runs.
+    pub fn is_settled(&self) -> bool {
+        !self.is_marked_stopped
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.start.is_waiting
     }

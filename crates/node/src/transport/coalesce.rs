@@ -12,7 +12,6 @@ use std::{
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tonic::transport::server::Connected;
 
 /// A caller that waits for each answer cannot draw the next this soon, so it is never held up.
 const BUSY_WITHIN: Duration = Duration::from_micros(80);
@@ -66,13 +65,5 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Coalesced<T> {
 impl<T: AsyncRead + Unpin> AsyncRead for Coalesced<T> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_read(context, into)
-    }
-}
-
-impl<T: Connected> Connected for Coalesced<T> {
-    type ConnectInfo = T::ConnectInfo;
-
-    fn connect_info(&self) -> Self::ConnectInfo {
-        self.io.connect_info()
     }
 }
