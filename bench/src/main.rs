@@ -1,13 +1,16 @@
 //! Times the release binaries over gRPC, beside other durable logs. `docs/performance.md` has the method.
 //!
 //! `load` drives any system with the same `payload`, through `ours` or one of the `peers`. `contest` has them take
-//! turns, and reads back what each has stored before a figure counts. `wide` and `scale` time caseledger alone.
-//! `report` prints.
+//! turns, and reads back what each has stored before a figure counts. `wide`, `scale`, `neighbours` and `crowd`
+//! time caseledger alone. `report` prints.
 //!
 //! It leaves out passing or failing on a figure.
 
 mod contest;
+mod crowd;
+mod light_replica;
 mod load;
+mod neighbours;
 mod ours;
 mod payload;
 mod peers;
@@ -37,6 +40,10 @@ enum Suite {
     Wide,
     /// Long cases, many cases, many participants and many links
     Scale,
+    /// A bystander's writes, while another actor runs each call flat out
+    Neighbours,
+    /// The longest hold of the lock, at 100,000 cases and 1,000 links
+    Crowd,
 }
 
 #[derive(Parser)]
@@ -87,6 +94,8 @@ async fn main() -> Result<()> {
             Suite::Signed => wide::signed(&args, &mut report).await?,
             Suite::Postgres => contest::on_postgres(&args, &mut report).await?,
             Suite::Wide => wide::run(&args, &mut report).await?,
+            Suite::Neighbours => neighbours::run(&args, &mut report).await?,
+            Suite::Crowd => crowd::run(&args, &mut report).await?,
             Suite::Scale => scale::run(&args, &mut report).await?,
         }
     }

@@ -25,7 +25,7 @@ async fn typical(runs: usize, mut work: impl AsyncFnMut(usize)) -> f64 {
     median(times)
 }
 
-async fn fill(ours: &Ours, count: usize) -> Result<f64> {
+pub async fn fill(ours: &Ours, count: usize) -> Result<f64> {
     Ok(drive(ours.writers(shape(8, 250, 1)).await?, 250, ours.cases.len(), count, Duration::MAX).await?.rate)
 }
 
@@ -64,7 +64,7 @@ fn memory(ours: &Ours, report: &mut Report, row: &str, line: &str) {
 }
 
 /// Invites `count` new actors to the first case, and returns the seconds that it took.
-async fn invite(ours: &Ours, actors: &[String]) -> Result<f64> {
+pub async fn invite(ours: &Ours, actors: &[String]) -> Result<f64> {
     let (client, case) = (ours.client(), &ours.cases[0].id);
     let (stamp, began) = (client.tail(case).await, Instant::now());
     let invites = actors.iter().map(|actor| {
@@ -77,7 +77,7 @@ async fn invite(ours: &Ours, actors: &[String]) -> Result<f64> {
     Ok(began.elapsed().as_secs_f64())
 }
 
-async fn crowd(ours: &Ours, count: usize) -> Vec<String> {
+pub async fn crowd(ours: &Ours, count: usize) -> Vec<String> {
     ours.cluster.enrol_crowd(count).await.iter().map(|(identity, _)| identity.actor().to_string()).collect()
 }
 

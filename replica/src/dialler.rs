@@ -140,8 +140,8 @@ impl Dialler {
             Ok(())
         };
         let ended: Result<(), CallError> = tokio::select! {
-        ended = sending => ended,
-        ended = receiving => ended,
+            ended = sending => ended,
+            ended = receiving => ended,
         };
         ended.err().map(|CallError(status)| status).context("the other node ended the gossip")
     }

@@ -123,11 +123,11 @@ impl Link {
                     self.line.send_replace(Line::Up(node.new_link_id(), connection.manager.channel.clone()));
                     let (manager, tally) = (connection.manager.clone(), Tally::new());
                     let ended = tokio::select! {
-                    ended = self.converse(connection, &tally) => ended,
-                    silence = self.silence(&manager, endpoints.len() > 1) => {
-                    first = (first + 1) % endpoints.len();
-                    Err(anyhow!("the manager has been silent for {} s", silence.as_secs()))
-                    }
+                        ended = self.converse(connection, &tally) => ended,
+                        silence = self.silence(&manager, endpoints.len() > 1) => {
+                            first = (first + 1) % endpoints.len();
+                            Err(anyhow!("the manager has been silent for {} s", silence.as_secs()))
+                        }
                     };
                     if let Err(cause) = &ended {
                         if log_limiter.take(now().uptime) {
@@ -140,7 +140,6 @@ impl Link {
                         Err(failure) if is_failure => failure,
                         _ => {
                             // Acts in flight wait for the next link, which usually comes at once.
-
                             node.peek(|replica, _| replica.role().link_closed(None));
                             self.line.send_replace(Line::Connecting);
                             waits = redial_waits();
@@ -208,9 +207,9 @@ impl Link {
         let manager = self.dialler.connect(endpoint, &self.manager).await?;
         let (requests, sent) = mpsc::channel(1);
         let mut client = CaseManagerClient::new(manager.channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
-        let responses = timeout(DIAL_TIMEOUT, client.sync(ReceiverStream::new(sent)))
-            .await
-            .context("the manager does not answer")?;
+        let mut request = tonic::Request::new(ReceiverStream::new(sent));
+        pb::version::state_version(request.metadata_mut());
+        let responses = timeout(DIAL_TIMEOUT, client.sync(request)).await.context("the manager does not answer")?;
         let (headers, responses, _) = responses.map_err(new_token_error)?.into_parts();
         Ok(Connection { manager, requests, responses, takes_summaries: pb::version::takes_summaries(&headers) })
     }

@@ -35,7 +35,7 @@ pub use api::{
     present_invitations,
 };
 pub use call_error::{Answer, CallError, count_refusal, respond, status_of};
-pub use grpc::duplex;
+pub use grpc::{after_greeting, duplex};
 pub use middleware::caller;
 pub use runtime::{Node, Pending, SharedLog, copy_log};
 pub use server::{Listener, NodeArgs, READINESS};

@@ -60,8 +60,8 @@ impl Service {
             let (link, channel) = self.link.channel().await?;
             let client = LedgerClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
             let answer = tokio::select! {
-            answer = call(client) => answer,
-            () = self.link.ended(link) => Err(Status::unavailable("the link has ended")),
+                answer = call(client) => answer,
+                () = self.link.ended(link) => Err(Status::unavailable("the link has ended")),
             };
             let status = match answer {
                 Ok(response) => return Ok(response.into_inner()),

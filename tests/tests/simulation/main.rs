@@ -9,6 +9,7 @@ mod clocks;
 mod disasters;
 mod faults;
 mod keys;
+mod long_jobs;
 mod machine;
 mod operator;
 mod oracle;

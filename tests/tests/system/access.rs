@@ -13,8 +13,6 @@ use caseledger_tests::*;
 use serde_json::json;
 use tonic::Code;
 
-use crate::reflection::{call_blindly, calls};
-
 #[tokio::test]
 async fn every_call_refuses_a_token_that_is_missing_misdirected_expired_or_a_strangers() {
     let (cluster, vendor, _) = Cluster::with_vendor().await;
@@ -36,7 +34,7 @@ async fn every_call_refuses_a_token_that_is_missing_misdirected_expired_or_a_str
             (impostor.token(&node.actor), "BAD_TOKEN", "not signed with"),
             (stranger.token(&node.actor), "NOT_ENROLLED", ""),
         ];
-        let calls = calls(node).await;
+        let calls = list_calls(node).await;
         assert!(calls.len() >= 11);
         for (token, reason, says) in tokens {
             let client = node.client_with(&token);

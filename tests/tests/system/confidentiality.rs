@@ -9,10 +9,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde_json::json;
 use tonic::{Response, Status, Streaming};
 
-use crate::{
-    cases::{invite, join, propose, unsigned},
-    reflection::calls,
-};
+use crate::cases::{invite, join, propose, unsigned};
 
 /// In the case's name and its first entries.
 const EARLY: &str = "EARLY-MARKER";
@@ -180,7 +177,7 @@ async fn observe(
         | "CaseManager/ConfirmClock"
         | "CaseManager/ForgetNodes"
         | "CaseManager/ReleaseRecovery" => {
-            seen.push(shown(crate::reflection::call_blindly(client, call).await));
+            seen.push(shown(call_blindly(client, call).await));
             assert!(seen[0].starts_with("PermissionDenied"), "{call} is the operator's");
         }
         "Replica/Deliver" => {
@@ -302,7 +299,7 @@ async fn nothing_after_a_callers_cut_off_reaches_it_through_any_call_stream_log_
         for (place, caller) in callers.iter().enumerate() {
             for (service, node) in [("manager", &cluster.manager), ("replica", &caller.replica)] {
                 let client = node.client(&caller.org);
-                for call in calls(node).await {
+                for call in list_calls(node).await {
                     seen.insert(
                         (place, service, call.clone()),
                         observe(&call, (node, &client), &case, &probes, &late, caller.org.identity().manifest()).await,

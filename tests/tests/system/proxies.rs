@@ -281,5 +281,4 @@ async fn with_nginxs_own_limits_every_write_succeeds_and_each_drop_is_logged() {
     for case in site.cases.iter().step_by(97) {
         direct.validated(case, direct.tail(case).await).await;
     }
-    eprintln!("{}", replica.log());
 }

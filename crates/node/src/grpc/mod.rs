@@ -6,6 +6,6 @@ mod duplex;
 mod ledger;
 mod trust;
 
-pub use duplex::duplex;
+pub use duplex::{after_greeting, duplex};
 pub(crate) use ledger::LedgerService;
 pub(crate) use trust::TrustService;

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use quick_cache::unsync::Cache;
 use tonic::{Request, Status, Streaming};
 
-use super::duplex;
+use super::{after_greeting, duplex};
 use crate::{
     api::{Gossiper, page_of},
     call_error::{Answer, respond, status_of},
@@ -76,7 +76,7 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
             }
             Ok(())
         };
-        let mut response = respond_with_stream(duplex(receiving, sending))?;
+        let mut response = respond_with_stream(after_greeting(request.metadata(), duplex(receiving, sending)))?;
         pb::version::state_version(response.metadata_mut());
         Ok(response)
     }

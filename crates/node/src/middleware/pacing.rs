@@ -12,6 +12,8 @@ use std::{
 use futures_util::poll;
 use tokio::sync::Semaphore;
 
+use crate::transport::Listening;
+
 /// A holder whose calls work this long in one go, on average, has them take turns.
 const HEAVY_WORK: Duration = Duration::from_micros(200);
 /// A longer stretch counts as this, since the system may just have run another process.
@@ -35,12 +37,14 @@ impl Pacer {
         Self { own_turns: turns(), shared_turns, stretch: AtomicU64::new(0) }
     }
 
-    pub async fn run<F: Future>(&self, work: F) -> F::Output {
+    pub async fn run<F: Future>(&self, work: F, stream: Option<&Listening>) -> F::Output {
         let mut work = pin!(work);
         loop {
             let average = self.stretch.load(Ordering::Relaxed);
             let mut turn = None;
-            if average > HEAVY_WORK.as_nanos() as u64 {
+            let needs_turn = average > HEAVY_WORK.as_nanos() as u64;
+            let skips_turn = stream.is_some_and(|stream| stream.skips_turn(needs_turn));
+            if needs_turn && !skips_turn {
                 turn = Some((self.own_turns.acquire().await, self.shared_turns.acquire().await));
                 // Whatever else is ready goes first.
                 tokio::task::yield_now().await;
@@ -50,7 +54,9 @@ impl Pacer {
             let stretch = began.elapsed().min(STRETCH_MAX).as_nanos() as u64;
             // It rises faster than it falls.
             let weight = if stretch > average { 4 } else { 16 };
-            self.stretch.store((average * (weight - 1) + stretch) / weight, Ordering::Relaxed);
+            if !skips_turn {
+                self.stretch.store((average * (weight - 1) + stretch) / weight, Ordering::Relaxed);
+            }
             drop(turn);
             match polled {
                 std::task::Poll::Ready(output) => return output,

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     call_error::{CallError, status_of},
-    transport::{Budget, Incoming, IsStream, Memory, Room, SMALL_BYTES, trailers_of},
+    transport::{Budget, Incoming, IsStream, Listening, Memory, Room, SMALL_BYTES, trailers_of},
 };
 
 /// Calls and streams that are open at once.
@@ -113,11 +113,12 @@ impl Quotas {
         let open_call = (call.map(Call::start_timer), quota.admit(now().uptime)?);
 
         let memory = Memory::of_current_call(quota.budget.clone(), self.budget.clone(), is_link);
-        let mut room = Room::default();
+        let (mut room, mut stream) = (Room::default(), None);
         if let Some(call) = call {
-            let messages = Incoming::new(std::mem::take(&mut body), memory.clone(), message_bytes_max);
+            let mut messages = Incoming::new(std::mem::take(&mut body), memory.clone(), message_bytes_max);
             head.extensions.insert(memory.clone());
             if call.takes_stream {
+                stream = (!is_link).then(|| messages.limit_backlog());
                 messages.hand_on(&mut head.extensions);
             } else {
                 let message;
@@ -125,7 +126,7 @@ impl Quotas {
                 body = Body::new(Full::new(message));
             }
         }
-        let mut response = quota.pacer.run(next(Request::from_parts(head, body))).await;
+        let mut response = quota.pacer.run(next(Request::from_parts(head, body)), stream.as_deref()).await;
         drop(room);
         if response.body().is_end_stream() {
             return Ok(response);
@@ -135,7 +136,7 @@ impl Quotas {
             response.extensions_mut().insert(memory.clone());
         }
         let needs_room = call.is_some() && !is_stream;
-        Ok(response.map(|body| Body::new(StreamBody::new(leave(body, quota, memory, needs_room, open_call)))))
+        Ok(response.map(|body| Body::new(StreamBody::new(leave(body, quota, stream, memory, needs_room, open_call)))))
     }
 }
 
@@ -143,13 +144,14 @@ impl Quotas {
 fn leave(
     mut body: Body,
     quota: Arc<Quota>,
+    stream: Option<Arc<Listening>>,
     memory: Memory,
     needs_room: bool,
     open_call: impl Send,
 ) -> impl Stream<Item = Result<Frame<Bytes>, Status>> {
     async_stream::try_stream! {
         let _open_call = open_call;
-        while let Some(frame) = quota.pacer.run(body.frame()).await {
+        while let Some(frame) = quota.pacer.run(body.frame(), stream.as_deref()).await {
             let frame = match frame?.into_data() {
                 Ok(bytes) if needs_room => match memory.keep_until_sent(bytes).await {
                     Ok(bytes) => Frame::data(bytes),

@@ -8,7 +8,10 @@ use parking_lot::Mutex;
 use prost::{Message, bytes::Bytes};
 use tonic::{Status, Streaming, body::Body};
 
-use super::memory::{Memory, Room};
+use super::{
+    backlog::{Backlog, Listening},
+    memory::{Memory, Room, SMALL_BYTES, Waiting},
+};
 use crate::call_error::{CallError, too_large};
 
 /// A flag for compression, and the message's length.
@@ -23,6 +26,7 @@ pub struct Incoming {
     /// The start of a message that spans chunks, and its room once its length is known.
     partial: Vec<u8>,
     room: Option<Room>,
+    backlog: Option<Backlog>,
 }
 
 /// How the middleware hands a stream to its handler, past tonic.
@@ -37,7 +41,12 @@ pub fn incoming<T>(request: &tonic::Request<Streaming<T>>) -> Incoming {
 
 impl Incoming {
     pub(crate) fn new(body: Body, memory: Memory, message_bytes_max: usize) -> Self {
-        Self { body, memory, message_bytes_max, chunk: Bytes::new(), partial: Vec::new(), room: None }
+        Self { body, memory, message_bytes_max, chunk: Bytes::new(), partial: Vec::new(), room: None, backlog: None }
+    }
+
+    /// For a stream whose caller is told to retry, rather than have ever more of it wait.
+    pub(crate) fn limit_backlog(&mut self) -> Arc<Listening> {
+        self.backlog.insert(Backlog::new(self.memory.clone())).listening()
     }
 
     pub(crate) fn hand_on(self, extensions: &mut http::Extensions) {
@@ -62,7 +71,7 @@ impl Incoming {
             let length = self.length()?;
             if let Some(length) = length {
                 if self.room.is_none() {
-                    self.room = Some(self.memory.room_to_receive(length - PREFIX_BYTES).await?);
+                    self.room = Some(self.room_for(length - PREFIX_BYTES).await?);
                 }
                 if self.partial.is_empty() && self.chunk.len() >= length {
                     return Ok(Some(self.chunk.split_to(length)).zip(self.room.take()));
@@ -77,12 +86,29 @@ impl Incoming {
                 self.partial.extend_from_slice(&self.chunk.split_to(wanted.min(self.chunk.len())));
                 continue;
             }
-            match self.body.frame().await.transpose()? {
+            let frame = match &mut self.backlog {
+                // A message that has its room is not refused half way.
+                Some(backlog) if self.room.is_none() => backlog.listen(self.body.frame()).await?,
+                _ => self.body.frame().await,
+            };
+            match frame.transpose()? {
                 Some(frame) => self.chunk = frame.into_data().unwrap_or_default(),
                 None if self.partial.is_empty() => return Ok(None),
                 None => return Err(Status::invalid_argument("the request ends within a message").into()),
             }
+            if let Some(backlog) = &self.backlog {
+                backlog.take_skipped_turn().await;
+            }
         }
+    }
+
+    async fn room_for(&mut self, bytes: usize) -> Result<Room, CallError> {
+        if bytes <= SMALL_BYTES {
+            return Ok(Room::default());
+        }
+        let waiting = self.backlog.is_none().then(|| self.memory.wait());
+        waiting.iter().try_for_each(Waiting::check)?;
+        Ok(self.memory.room_to_receive(bytes).await)
     }
 
     /// Of the next message with its prefix, once that has arrived.

@@ -120,18 +120,27 @@ impl Budget {
     }
 }
 
-/// A place among the calls that wait, with how many were there before it.
-struct Waiting<'a>(&'a Budget, usize);
+/// A place among the calls that wait, at the node and at the holder.
+pub(super) struct Waiting([Arc<Budget>; 2]);
 
-impl<'a> Waiting<'a> {
-    fn at(budget: &'a Budget) -> Self {
-        Self(budget, budget.waiting.fetch_add(1, Ordering::Relaxed))
+impl Waiting {
+    /// Refuses a call that is one too many.
+    pub fn check(&self) -> Result<()> {
+        let [own, all] = self.0.each_ref().map(|budget| budget.waiting.load(Ordering::Relaxed));
+        require!(
+            own == 1 || all <= WAITING_MAX,
+            RateLimited,
+            "too many messages wait for this node's memory; send fewer at once, and retry with the same ids"
+        );
+        Ok(())
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for Waiting {
     fn drop(&mut self) {
-        self.0.waiting.fetch_sub(1, Ordering::Relaxed);
+        for budget in &self.0 {
+            budget.waiting.fetch_sub(1, Ordering::Relaxed);
+        }
     }
 }
 
@@ -182,13 +191,9 @@ impl Memory {
     }
 
     /// For a message that has begun to arrive.
-    pub(super) async fn room_to_receive(&self, bytes: usize) -> Result<Room> {
-        if bytes <= SMALL_BYTES {
-            return Ok(Room::default());
-        }
-        let _waiting = self.wait()?;
+    pub(super) async fn room_to_receive(&self, bytes: usize) -> Room {
         let shares = [self.0.own.arriving.take(bytes).await, self.0.node.arriving.take(bytes).await];
-        Ok(self.hold(shares, SILENCE_MAX + on_slowest_link(bytes)))
+        self.hold(shares, SILENCE_MAX + on_slowest_link(bytes))
     }
 
     /// For an answer that is about to be made.
@@ -208,7 +213,8 @@ impl Memory {
         if answer.len() <= SMALL_BYTES {
             return Ok(answer);
         }
-        let _waiting = self.wait()?;
+        let waiting = self.wait();
+        waiting.check()?;
         Ok(self.room_to_send(answer.len()).await.fill(answer))
     }
 
@@ -218,14 +224,11 @@ impl Memory {
         self.0.unsent.closed().await;
     }
 
-    fn wait(&self) -> Result<[Waiting<'_>; 2]> {
-        let [own, all] = [&self.0.own, &self.0.node].map(|budget| Waiting::at(budget));
-        require!(
-            own.1 == 0 || all.1 < WAITING_MAX,
-            RateLimited,
-            "too many large messages wait for this node's memory; send fewer at once, and retry with the same ids"
-        );
-        Ok([own, all])
+    pub(super) fn wait(&self) -> Waiting {
+        Waiting([&self.0.own, &self.0.node].map(|budget| {
+            budget.waiting.fetch_add(1, Ordering::Relaxed);
+            budget.clone()
+        }))
     }
 
     fn hold(&self, shares: [Share; 2], patience: Duration) -> Room {
