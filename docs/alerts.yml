@@ -21,7 +21,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A replica is far behind. The manager's page shows which."
+          summary: "A replica is far behind. At a manager, its page shows which."
       - alert: ReplicaUnlinked
         expr: caseledger_links == 0 and caseledger_held_bytes >= 0
         for: 5m

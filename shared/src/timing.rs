@@ -50,7 +50,7 @@ pub const REDIAL: Backoff = Backoff { first: millis(25), longest: millis(500) };
 /// A name's next address is tried beside one that has not answered for this long.
 pub const NEXT_ADDRESS_WAIT: Duration = millis(500);
 /// Before a gossip stream that has broken is opened again.
-pub const REOPEN_GOSSIP: Backoff = Backoff { first: millis(250), longest: seconds(10) };
+pub const REOPEN_GOSSIP: Backoff = Backoff { first: millis(250), longest: seconds(2) };
 /// A connection that has been silent for this long is pinged.
 pub const KEEPALIVE: Duration = seconds(15);
 /// A caller gives up a connection that has brought no byte for this long, and a node one whose bytes are not taken. A

@@ -55,7 +55,8 @@ pub trait Core: Send + 'static {
     /// Does one slice of the long jobs. Returns whether more may be left, in which case call it again.
     fn work(&mut self, now: Now) -> Result<bool>;
 
-    /// Does a tick that has nothing to append, or else returns false. It spares a node on a shared log the writer lease.
+    /// Does a tick that has nothing to append, or else returns false. It spares a node on a shared log the writer
+    /// lease.
     fn tick_if_idle(&mut self, _now: Now) -> bool {
         false
     }

@@ -69,7 +69,8 @@ impl Manager {
         self.resume_cases(now)
     }
 
-    /// Forgets the actor's replica whose id starts with `node`. With none it forgets all, and waits for the actor no more.
+    /// Forgets the actor's replica whose id starts with `node`. With none it forgets all, and waits for the actor no
+    /// more.
     pub fn forget_nodes(&mut self, actor: &ActorId, node: Option<&str>, now: Now) -> Result<()> {
         let forgotten = Nodes::forget(&mut self.ledger.store, &self.replication.links, actor, node)?;
         if node.is_none() {

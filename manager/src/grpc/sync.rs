@@ -72,7 +72,8 @@ impl Link {
     async fn receive(&self, grant: &Grant, messages: Vec<pb::ReplicaMessage>) -> Result<()> {
         for (count, message) in (1..).zip(messages) {
             let message = up_from_wire(message, &grant.actor, self.node.time(), random_uuid)?;
-            // After acts, their entries leave while the next proofs are checked, so that the replica need not wait for work.
+            // After acts, their entries leave while the next proofs are checked, so that the replica need not wait for
+            // work.
             let should_yield = message.act_count() > 0 || count % MESSAGES_AT_ONCE == 0;
             match message {
                 // An idle link must not make a manager on a shared log take the writer lease.

@@ -92,8 +92,8 @@ impl Replica {
         Ok(self.ledger.store.get(Key::CatchingUp)? != Some(true))
     }
 
-    /// Is ready once the manager has sent all that this replica lacked. One that has caught up before does not wait for a
-    /// manager that cannot say so.
+    /// Is ready once the manager has sent all that this replica lacked. One that has caught up before does not wait for
+    /// a manager that cannot say so.
     pub(super) fn poll_caught_up(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let Opening { progress, is_untold, .. } = self.opening;
         let is_unanswered = progress.is_paused || is_untold || matches!(self.link, LinkState::Down(_));

@@ -1,4 +1,5 @@
-//! When a replica states its position: Reads on connecting and after progress, until it is at the tail; Rejects for gaps.
+//! When a replica states its position: Reads on connecting and after progress, until it is at the tail; Rejects for
+//! gaps.
 //!
 //! Both names are Vultron's. A *Read* says "my tail is here", and a *Reject* "I have a gap: replay from my tail".
 
@@ -105,7 +106,8 @@ impl SyncSchedule {
         self.timers.rejects.extend(self.timers.next_rejects.iter().map(|(_, case)| *case));
     }
 
-    /// Has the cases stated that may differ from the manager's, or that it has not yet called up to date. Returns how many.
+    /// Has the cases stated that may differ from the manager's, or that it has not yet called up to date. Returns how
+    /// many.
     pub fn open_with_reads(&mut self, differences: &Differences) -> u32 {
         let is_due = |(case, state): &(&CaseId, &SyncState)| {
             state.next_read.is_some() || state.is_seeded && differences.contains(**case)

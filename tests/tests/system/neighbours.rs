@@ -174,7 +174,8 @@ async fn an_actor_at_its_limit_of_calls_can_still_link() {
     cluster.replica(&vendor).await.client(&vendor).act(&case, note("over the link")).await;
 }
 
-/// Each actor sends the largest acts on all the streams that it may open, and the first does so through its replica too.
+/// Each actor sends the largest acts on all the streams that it may open, and the first does so through its replica
+/// too.
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs prlimit"]
 async fn the_largest_acts_on_every_stream_of_eight_actors_leave_both_nodes_up_within_512_mib() {

@@ -134,8 +134,8 @@ impl Connections {
         }
     }
 
-    /// Visits each connection whose peer has a seat in the case, and may visit others. It goes through the connections or
-    /// the participants, whichever are fewer.
+    /// Visits each connection whose peer has a seat in the case, and may visit others. It goes through the connections
+    /// or the participants, whichever are fewer.
     fn visit(&mut self, case: &Case, mut visit: impl FnMut(LinkId, &mut Connection)) {
         if self.open.len() <= case.state.participants.len() {
             return self.open.iter_mut().for_each(|(id, connection)| visit(*id, connection));

@@ -163,8 +163,8 @@ impl Ledger {
         self.relay(validation, before, source)
     }
 
-    /// A large case draws a validation from each of its validators for each entry. The manager logs them all, so a replica
-    /// can ask for them again. It logs only those on which its own safety rests.
+    /// A large case draws a validation from each of its validators for each entry. The manager logs them all, so a
+    /// replica can ask for them again. It logs only those on which its own safety rests.
     fn must_log(&mut self, validation: &Validation) -> Result<bool> {
         let (own, managers) = (self.keys.identity().manifest().master_key, self.keys.manager().master_key);
         let is_small = |case: &Case| case.state.validators_at(case.tail.index).count() <= LOGGED_VALIDATORS_MAX;

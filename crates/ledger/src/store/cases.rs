@@ -37,8 +37,8 @@ pub struct ColdCases {
 }
 
 impl ColdCases {
-    /// Reads the next few, for [`CaseStore::take_in`]. Returns whether more are left. A failure is left to the step that
-    /// needs the case.
+    /// Reads the next few, for [`CaseStore::take_in`]. Returns whether more are left. A failure is left to the step
+    /// that needs the case.
     pub fn read_some(&mut self) -> bool {
         let mut work = 0;
         while work < work::SLICE

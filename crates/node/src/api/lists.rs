@@ -64,8 +64,8 @@ pub(super) async fn show_each<C: Core, T>(
     Ok(None)
 }
 
-/// A page of what `show` makes of the cases that are listed, and the token of the next. The token names only a case that
-/// was shown.
+/// A page of what `show` makes of the cases that are listed, and the token of the next. The token names only a case
+/// that was shown.
 async fn page<C: Core, T: Message>(
     node: &Node<C>,
     (actor, listing): (&ActorId, Listing),

@@ -9,8 +9,8 @@ use tonic::metadata::MetadataMap;
 
 use crate::call_error::CallError;
 
-/// `messages`, after an empty one if the caller waits to learn this node's version. Nginx holds a response's headers back
-/// until its first message.
+/// `messages`, after an empty one if the caller waits to learn this node's version. Nginx holds a response's headers
+/// back until its first message.
 pub fn after_greeting<T: Default, E, S: Stream<Item = Result<T, E>>>(
     request: &MetadataMap,
     messages: S,

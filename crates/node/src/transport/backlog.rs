@@ -1,6 +1,7 @@
 //! Bounds the streams whose bytes nobody is reading. Each of those may have a whole window in memory.
 //!
-//! A stream counts as waiting whenever it is not listening for more. If too many wait when its bytes come, it is refused.
+//! A stream counts as waiting whenever it is not listening for more. If too many wait when its bytes come, it is
+//! refused.
 
 use std::sync::{
     Arc,

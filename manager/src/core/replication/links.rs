@@ -38,8 +38,8 @@ fn closed() -> Refusal {
 }
 
 impl Links {
-    /// With `has_held_token`, one of the head tokens in `hello` vouches for the log. So the replica holds nothing that the
-    /// manager has lost, and outside a recovery its summary can stand for its Reads.
+    /// With `has_held_token`, one of the head tokens in `hello` vouches for the log. So the replica holds nothing that
+    /// the manager has lost, and outside a recovery its summary can stand for its Reads.
     pub fn open(&mut self, id: LinkId, grant: Grant, hello: &Hello, has_held_token: bool, is_recovery: bool, now: Now) {
         self.of_actor.entry(grant.actor.clone()).or_default().push(id);
         let mut link = Link::new(grant, hello, Testimony::new(has_held_token, hello.clock, now), now);
@@ -104,8 +104,8 @@ impl Links {
         }
     }
 
-    /// Gives the link a cursor in the case, if its actor may see something of it, and brings that up to the cut-off. A new
-    /// cursor is held back while the link opens. With `is_surveyed`, the opening knows of it already.
+    /// Gives the link a cursor in the case, if its actor may see something of it, and brings that up to the cut-off. A
+    /// new cursor is held back while the link opens. With `is_surveyed`, the opening knows of it already.
     pub(super) fn follow(&mut self, case: &Case, id: LinkId, is_surveyed: bool) {
         let (case_id, Some(link)) = (case.state.seed.case, self.open.get_mut(&id)) else { return };
         let Some(cut_off) = case.cut_off(&link.grant.actor) else { return };
@@ -138,7 +138,8 @@ impl Links {
         });
     }
 
-    /// Anything may have changed in the case, or it may be served again. The statements that waited for it are answered.
+    /// Anything may have changed in the case, or it may be served again. The statements that waited for it are
+    /// answered.
     pub fn case_changed(&mut self, case: &Case) {
         let linked = case.state.participants.iter().filter_map(|participant| self.of_actor.get(&participant.actor));
         for id in linked.flatten().copied().collect::<Vec<_>>() {

@@ -1,9 +1,9 @@
 //! Feeding the replicas.
 //!
 //! Each `link` reads the log through its own cursors, so a stalled one delays nobody and loses nothing. Its `opening`
-//! finds where they start. `statements` judges the positions that replicas state, and moves the cursors. `sending` turns
-//! cursors into messages. `nodes` and `peers` remember which replicas there are, and how far each has got. Only that is
-//! stored.
+//! finds where they start. `statements` judges the positions that replicas state, and moves the cursors. `sending`
+//! turns cursors into messages. `nodes` and `peers` remember which replicas there are, and how far each has got. Only
+//! that is stored.
 //!
 //! It leaves out the acts that come over a link, which go to the sequencer, and what replicas give back in a recovery.
 

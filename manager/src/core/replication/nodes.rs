@@ -78,7 +78,8 @@ impl Nodes {
             .try_for_each(|((actor, node), time)| node.map_or(Ok(()), |node| Self::add(store, &actor, node, time)))
     }
 
-    /// Forgets the actor's one node whose id starts with `start`, or with none all its nodes. Returns how many that were.
+    /// Forgets the actor's one node whose id starts with `start`, or with none all its nodes. Returns how many that
+    /// were.
     pub fn forget(store: &mut CaseStore, links: &Links, actor: &ActorId, start: Option<&str>) -> Result<usize> {
         let mut nodes = store.scan_all::<KnownNode>(&Prefix::nodes_of(actor))?;
         if let Some(start) = start {

@@ -3,7 +3,8 @@
 //! 1. The manager *surveys* the actor's cases, and gives each a cursor that is held back.
 //! 2. It compares the replica's summary with them, and names the buckets that differ.
 //! 3. The replica states its position in each case of those buckets: its *opening Reads*.
-//! 4. The manager *releases* the cursors. A case in another bucket is up to date, and one that was not stated is seeded.
+//! 4. The manager *releases* the cursors. A case in another bucket is up to date, and one that was not stated is
+//!    seeded.
 //!
 //! A replica that sends no summary, or whose word a recovery or a start may need, states all its cases.
 
@@ -71,8 +72,8 @@ impl Opening {
         self.survey.is_some() || matches!(self.stage, Stage::Releasing) && !self.held_back.is_empty()
     }
 
-    /// For a case that the actor has come to see, or that has come back, since the survey began. Returns whether its new
-    /// cursor must wait.
+    /// For a case that the actor has come to see, or that has come back, since the survey began. Returns whether its
+    /// new cursor must wait.
     pub fn hold_back(&mut self, case: CaseId) -> bool {
         let must_wait = !self.is_over();
         self.held_back.extend(must_wait.then_some((case, None)));

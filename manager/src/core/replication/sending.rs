@@ -189,8 +189,8 @@ impl Replication {
         self.links.reseeds.retain(|_, allowed_at| *allowed_at > now.uptime);
     }
 
-    /// Follows up what was sent and has not been acknowledged: a seed is sent again, and otherwise the replica is told the
-    /// manager's position, which draws a Read. It appends nothing. The gate must be open.
+    /// Follows up what was sent and has not been acknowledged: a seed is sent again, and otherwise the replica is told
+    /// the manager's position, which draws a Read. It appends nothing. The gate must be open.
     pub fn prompt(&mut self, ledger: &mut Ledger, slice: Slice, now: Now) {
         let Self { links, counters, .. } = self;
         while links.timers.first().is_some_and(|(due, ..)| *due <= now.uptime)

@@ -16,8 +16,8 @@ const SPREAD_CASES_MAX: usize = 64;
 
 impl Sequencer<'_> {
     /// A revocation, a new master or a new policy must reach every case of its actor, since who may read and sign them
-    /// depends on it. That is done a slice at a time, and in each case before anything else is written to it. Until then,
-    /// and behind a shut gate, the keyring alone shuts the actor out.
+    /// depends on it. That is done a slice at a time, and in each case before anything else is written to it. Until
+    /// then, and behind a shut gate, the keyring alone shuts the actor out.
     pub fn record_new_masters(&mut self, slice: Slice, now: Now) -> Result<()> {
         self.note_new_masters();
         while self.gate.is_open(self.ledger)
