@@ -35,10 +35,12 @@ async fn settle(cluster: &Cluster, links: usize, args: &Args) -> Result<f64> {
     let calm = Duration::from_secs(if args.brief { 1 } else { 6 });
     let (began, mut busy_at, mut work) = (Instant::now(), Instant::now(), 0.0);
     while busy_at.elapsed() < calm {
-        ensure!(began.elapsed() < Duration::from_secs(900), "the manager does not come to rest");
+        ensure!(began.elapsed() < Duration::from_secs(300), "the manager does not come to rest");
         sleep(Duration::from_millis(250)).await;
         let before = std::mem::replace(&mut work, metric("work_total").await);
-        if work - before > 2000.0 || metric("links").await < links as f64 || metric("lag_entries").await > 0.0 {
+        // The heartbeats of all links may fall together.
+        let is_working = work - before > (2000 + 12 * links) as f64;
+        if is_working || metric("links").await < links as f64 || metric("lag_entries").await > 0.0 {
             busy_at = Instant::now();
         }
     }

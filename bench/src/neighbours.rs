@@ -137,6 +137,12 @@ pub async fn run(args: &Args, report: &mut Report) -> Result<()> {
     let mut rounds = vec![
         ("Ledger/ListCases".to_owned(), "_when_removed", &removed, json!({})),
         ("Ledger/Submit".to_owned(), "_of_3_MB", &ours.orgs[0], json!({"activity_json": largest})),
+        (
+            "Ledger/SubmitStream".to_owned(),
+            "_of_3_MB",
+            &ours.orgs[0],
+            json!({"acts": [{"case_id": target.case, "activity_json": largest}]}),
+        ),
     ];
     rounds.splice(0..0, list_calls(manager).await.into_iter().map(|call| (call, "", &ours.orgs[0], json!({}))));
     let (descriptors, mut worst) = (DescriptorPool::decode(pb::DESCRIPTORS)?, 0.0_f64);

@@ -85,14 +85,18 @@ impl Differences {
     }
 
     pub fn contains(&self, case: CaseId) -> bool {
-        self.buckets == 0 || self.differing.contains(&(bucket_of(case, self.buckets as usize) as u32)) }
+        self.buckets == 0 || self.differing.contains(&(bucket_of(case, self.buckets as usize) as u32))
+    }
 
-/// Keeps the cases that differ, with each bucket's side by side. Sent in this order, they leave fewer buckets
-/// differing even if the stream breaks half way.
-pub fn select(&self, cases: &mut Vec<(CaseId, Digest)>) {
-cases.retain(|(case, _)| self.contains(*case));
-if self.buckets > 1 { cases.sort_by_cached_key(|(case, _)| bucket_of(*case, self.buckets as usize)); }
-} }
+    /// Keeps the cases that differ, with each bucket's side by side. Sent in this order, they leave fewer buckets
+    /// differing even if the stream breaks half way.
+    pub fn select(&self, cases: &mut Vec<(CaseId, Digest)>) {
+        cases.retain(|(case, _)| self.contains(*case));
+        if self.buckets > 1 {
+            cases.sort_by_cached_key(|(case, _)| bucket_of(*case, self.buckets as usize));
+        }
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -3,14 +3,16 @@
 //! Every signature is verified by each of the case's nodes, and answered by each validator. So a case that keeps moving
 //! is signed now and then, and not at every entry. What is signed, and whether it may be, is for the core to say.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use caseledger_shared::{
     chain::{ActorId, CaseId},
     refusal::Result,
     timing::{SIGN_WHEN_BUSY_FOR, SIGN_WHEN_QUIET_FOR, SIGNING_RETRY},
 };
-use foldhash::HashMap;
 
 use crate::store::{CaseStore, CaseWalk};
 
@@ -24,7 +26,7 @@ struct Due {
 
 #[derive(Default)]
 pub struct SigningScheduler {
-    due: HashMap<CaseId, Due>,
+    due: BTreeMap<CaseId, Due>,
     by_quiet: BTreeSet<(Duration, CaseId)>,
     by_latest: BTreeSet<(Duration, CaseId)>,
     /// After a start or a rotation, every case is looked at, since one may stay quiet for weeks.

@@ -1,13 +1,13 @@
 //! What is still to be sent on one gossip connection.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use caseledger_shared::{
     case::Participant,
     chain::{ActorId, CaseId, Position},
     identity::{Manifest, PublicKey, RepairLedger},
 };
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
 use crate::{store::Case, waker_slot::WakerSlot};
 
@@ -21,7 +21,7 @@ pub(super) struct Connection {
     /// Validations to send: one master's, or with no master all of the case's.
     pub validations: BTreeSet<(CaseId, Option<PublicKey>)>,
     /// The cases whose validations came too early, each with the index at which to ask for them again.
-    pub missed: HashMap<CaseId, i32>,
+    pub missed: BTreeMap<CaseId, i32>,
     pub wants: BTreeSet<CaseId>,
     pub sender: WakerSlot,
 }
@@ -35,7 +35,7 @@ impl Connection {
             manifests: Vec::new(),
             tombstones_sent: HashSet::default(),
             validations: BTreeSet::new(),
-            missed: HashMap::default(),
+            missed: BTreeMap::new(),
             wants: BTreeSet::new(),
             sender: WakerSlot::default(),
         }

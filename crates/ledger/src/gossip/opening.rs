@@ -47,8 +47,8 @@ pub(super) struct Opening {
     comparison: Comparison,
     /// A peer gets no third round.
     has_had_round: bool,
-/// Whether `cases` has only those that differ.
-is_selected: bool,
+    /// Whether `cases` has only those that differ.
+    is_selected: bool,
 }
 
 impl Opening {
@@ -64,7 +64,8 @@ impl Opening {
             survey: Some(CaseWalk::of(peer.actor.clone())),
             cases: Vec::new(),
             comparison,
-            has_had_round: false, is_selected: false,
+            has_had_round: false,
+            is_selected: false,
         }
     }
 
@@ -99,7 +100,9 @@ impl Opening {
         &mut self,
         store: &mut CaseStore,
         keys: &Keys,
-        peer: &mut Connection, now: Now) -> Result<Option<Gossip>> {
+        peer: &mut Connection,
+        now: Now,
+    ) -> Result<Option<Gossip>> {
         let slice = store.begin_slice();
         while let Some(survey) = &mut self.survey
             && slice.has_room(store)
@@ -112,8 +115,10 @@ impl Opening {
         let cases = self.cases.iter().copied();
         Ok(match std::mem::replace(&mut self.comparison, Comparison::Waiting) {
             Comparison::Over(differences) => {
-if self.survey.is_none() && !std::mem::replace(&mut self.is_selected, true) { differences.select(&mut self.cases); }
-while peer.validations.len() < CASES_QUEUED
+                if self.survey.is_none() && !std::mem::replace(&mut self.is_selected, true) {
+                    differences.select(&mut self.cases);
+                }
+                while peer.validations.len() < CASES_QUEUED
                     && let Some((case, _)) = self.cases.pop()
                 {
                     peer.validations.extend(differences.contains(case).then_some((case, None)));

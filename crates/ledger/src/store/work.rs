@@ -18,6 +18,8 @@ pub(super) fn reading(bytes: usize) -> u64 {
 }
 
 /// As much work as one step may do while it holds the core's lock.
+///
+/// A hash table grows all at once, which no slice can divide. So what has a row for every case is kept in a B-tree.
 #[derive(Clone, Copy)]
 pub struct Slice {
     end: u64,

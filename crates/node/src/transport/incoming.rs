@@ -73,11 +73,15 @@ impl Incoming {
                 if self.room.is_none() {
                     self.room = Some(self.room_for(length - PREFIX_BYTES).await?);
                 }
-                if self.partial.is_empty() && self.chunk.len() >= length {
-                    return Ok(Some(self.chunk.split_to(length)).zip(self.room.take()));
-                }
-                if self.partial.len() == length {
-                    return Ok(Some(std::mem::take(&mut self.partial).into()).zip(self.room.take()));
+                let is_in_one_chunk = self.partial.is_empty() && self.chunk.len() >= length;
+                if let Some(room) = self.room.as_mut().filter(|_| is_in_one_chunk || self.partial.len() == length) {
+                    self.memory.wait_to_work(room).await;
+                    let message = if is_in_one_chunk {
+                        self.chunk.split_to(length)
+                    } else {
+                        std::mem::take(&mut self.partial).into()
+                    };
+                    return Ok(Some(message).zip(self.room.take()));
                 }
             }
             if !self.chunk.is_empty() {

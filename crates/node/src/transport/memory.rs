@@ -33,6 +33,8 @@ pub(crate) const SMALL_BYTES: usize = 32 << 10;
 /// One holder's part, of messages that are being taken in and of those that have not left. The node has twice as much.
 const ARRIVING_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
 const LEAVING_BYTES_MAX: usize = 32 << 20;
+/// Of one holder's messages that have arrived, this much is worked on at once, so others' writes wait behind no more.
+const WORKING_BYTES_MAX: usize = 4 << 20;
 /// A stream that waits has a full window, or a finished answer, in memory. So only this many may, and one for each
 /// holder.
 const WAITING_MAX: usize = 128;
@@ -98,6 +100,7 @@ impl Drop for Share {
 pub(crate) struct Budget {
     arriving: Arc<Pool>,
     leaving: Arc<Pool>,
+    working: Arc<Pool>,
     waiting: AtomicUsize,
 }
 
@@ -111,8 +114,9 @@ impl Budget {
     }
 
     fn of_parts(parts: usize) -> Arc<Self> {
-        let [arriving, leaving] = [ARRIVING_BYTES_MAX, LEAVING_BYTES_MAX].map(|bytes| Pool::new(parts * bytes));
-        Arc::new(Self { arriving, leaving, waiting: AtomicUsize::new(0) })
+        let [arriving, leaving, working] =
+            [ARRIVING_BYTES_MAX, LEAVING_BYTES_MAX, WORKING_BYTES_MAX].map(|bytes| Pool::new(parts * bytes));
+        Arc::new(Self { arriving, leaving, working, waiting: AtomicUsize::new(0) })
     }
 
     pub fn used(&self) -> usize {
@@ -148,6 +152,7 @@ impl Drop for Waiting {
 #[derive(Default)]
 pub struct Room {
     shares: Option<[Share; 2]>,
+    working: Option<Share>,
     _unsent: Option<watch::Receiver<()>>,
 }
 
@@ -196,6 +201,13 @@ impl Memory {
         self.hold(shares, SILENCE_MAX + on_slowest_link(bytes))
     }
 
+    /// For a message that has arrived whole. A link works on one at a time anyway.
+    pub(super) async fn wait_to_work(&self, room: &mut Room) {
+        if let Some([share, _]) = room.shares.as_ref().filter(|_| !self.0.is_link) {
+            room.working = Some(self.0.own.working.take(share.bytes.min(WORKING_BYTES_MAX)).await);
+        }
+    }
+
     /// For an answer that is about to be made.
     pub async fn room_to_send(&self, bytes: usize) -> Room {
         if bytes <= SMALL_BYTES {
@@ -235,6 +247,6 @@ impl Memory {
         for share in &shares {
             share.pool.calls.lock().insert(share.id, (self.0.call.clone(), Instant::now() + patience));
         }
-        Room { shares: Some(shares), _unsent: None }
+        Room { shares: Some(shares), ..Room::default() }
     }
 }

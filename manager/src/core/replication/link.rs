@@ -1,7 +1,7 @@
 //! One link: its queues, and a cursor for each of its actor's cases.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     task::{Poll, Waker},
     time::Duration,
 };
@@ -14,7 +14,6 @@ use caseledger_shared::{
     refusal::Result,
     timing::{BACKED_UP_FOR, GATE_PATIENCE, HEARTBEAT_INTERVAL, TRANSFER_MAX, on_slowest_link},
 };
-use foldhash::HashMap;
 
 use super::{cursor::Cursor, deferred::Deferred, opening::Opening};
 use crate::core::write_gate::Testimony;
@@ -31,7 +30,7 @@ pub struct Link {
     pub(super) opening: Opening,
     pub(super) testimony: Testimony,
     pub(super) deferred: Deferred,
-    cursors: HashMap<CaseId, Cursor>,
+    cursors: BTreeMap<CaseId, Cursor>,
     /// The sums over the cursors: of their lags, and of those that are catching up.
     lag: u64,
     catching_up: usize,
@@ -62,7 +61,7 @@ impl Link {
             opened: now.uptime,
             testimony,
             deferred: Deferred::default(),
-            cursors: HashMap::default(),
+            cursors: BTreeMap::new(),
             lag: 0,
             catching_up: 0,
             told: hello.summary.as_ref().map(|_| LinkProgress::default()),

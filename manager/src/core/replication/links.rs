@@ -24,7 +24,7 @@ pub struct Links {
     pub(super) open: BTreeMap<LinkId, Link>,
     of_actor: HashMap<ActorId, Vec<LinkId>>,
     /// The links that have a cursor in each case. One that has closed goes when the case is next looked at.
-    followers: HashMap<CaseId, Vec<LinkId>>,
+    followers: BTreeMap<CaseId, Vec<LinkId>>,
     /// The links that have had a statement deferred.
     deferring: BTreeSet<LinkId>,
     /// When to see whether what was sent has been acknowledged, and how long that wait was.

@@ -1,7 +1,7 @@
 //! Each peer's acknowledged position: per node, and per actor for callers with no node.
 
 use std::{
-    collections::{BTreeMap, VecDeque, hash_map::Entry},
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
     time::Duration,
 };
 
@@ -13,7 +13,6 @@ use caseledger_shared::{
     chain::{ActorId, CaseId, NodeId, Now, Position, Time},
     refusal::Result,
 };
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 /// A busy peer moves with every act, so it is saved up to this long after it first moved. All are saved on the whole
@@ -47,7 +46,7 @@ struct Unsaved {
 
 #[derive(Default)]
 pub struct Peers {
-    unsaved: HashMap<CaseId, HashMap<(ActorId, Option<NodeId>), Unsaved>>,
+    unsaved: BTreeMap<CaseId, BTreeMap<(ActorId, Option<NodeId>), Unsaved>>,
     due: VecDeque<(Duration, PeerId)>,
 }
 
