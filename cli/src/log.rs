@@ -1,17 +1,20 @@
 //! `caseledger log` and `caseledger get`.
 
 use std::{
-    io::{IsTerminal, Write},
+    collections::BTreeMap,
+    io::{BufRead, BufReader, BufWriter, IsTerminal, Seek, Write},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use caseledger_client::{Event, Replay, is_passing};
+use caseledger_node::{Detail, present_state};
 use caseledger_proto::{self as pb, convert::case_id};
 use caseledger_shared::{
     case::{Content, Semantic},
-    chain::Entry,
+    chain::{Entry, Position},
     refusal::plain,
     verify::Line,
 };
@@ -20,8 +23,10 @@ use tokio::{sync::Notify, time::timeout};
 use tonic::Code;
 
 use crate::{
+    context::ServerArgs,
     output::{say, say_json},
     session::{CaseArgs, Session},
+    verify::Export,
 };
 
 const LAST_DEFAULT: u32 = 50;
@@ -30,10 +35,18 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Show a case's entries
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  caseledger log 'Overflow in libexample' --follow")]
+#[command(
+    after_help = "Examples:\n  caseledger log 'Overflow in libexample' --follow\n  caseledger log --file case.jsonl"
+)]
 pub struct Args {
+    /// The case: its name, its id, or a unique start of its id
+    #[arg(required_unless_present = "file")]
+    case: Option<String>,
     #[command(flatten)]
-    case: CaseArgs,
+    server: ServerArgs,
+    /// Read an export in place of a node, or - for standard input
+    #[arg(long, value_name = "EXPORT", conflicts_with_all = ["case", "follow"])]
+    file: Option<PathBuf>,
     /// Start with this many of the last entries [default: 50, or with --json all]
     #[arg(long, short = 'n')]
     last: Option<u32>,
@@ -144,15 +157,48 @@ async fn follow(client: &Session, mut replay: Replay, mut case: pb::Case) -> Res
     }
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let (client, mut case, target) = args.case.open_whole().await?;
-    // A script would not notice that entries were left out.
-    let last = args.last.or((!args.all && !client.wants_json).then_some(LAST_DEFAULT));
-    let after =
-        target.seen.zip(last).map(|(tail, last)| tail.index.saturating_sub_unsigned(last)).filter(|after| *after >= 0);
-    if after.is_some() && args.last.is_none() {
-        eprintln!("Earlier entries are left out; --all shows them.");
+impl Args {
+    /// The index after which to start, if not with entry 0.
+    fn start_after(&self, tail: Option<Position>) -> Option<i32> {
+        // A script would not notice that entries were left out.
+        let last = self.last.or((!self.all && !self.server.json).then_some(LAST_DEFAULT));
+        let after =
+            tail.zip(last).map(|(tail, last)| tail.index.saturating_sub_unsigned(last)).filter(|after| *after >= 0);
+        if after.is_some() && self.last.is_none() {
+            eprintln!("Earlier entries are left out; --all shows them.");
+        }
+        after
     }
+}
+
+/// Shows nothing of an export that has been altered. What an act did may depend on later ones, so the entries wait in a
+/// temporary file until all have been judged.
+fn show_export(args: &Args, file: &Path) -> Result<()> {
+    let mut spool = BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?);
+    let keep = |entry: &Entry| Ok(writeln!(spool, "{}", Line::Entry(entry.clone()).to_json())?);
+    let export = Export::read(file, &BTreeMap::new(), keep)?;
+    let case = present_state(&export.audit.state, export.audit.tail, Detail::Whole);
+    let skipped = args.start_after(Some(export.audit.tail)).map_or(0, |after| after as usize + 1);
+    let mut spool = spool.into_inner()?;
+    spool.rewind()?;
+    let shown = BufReader::new(spool).lines().skip(skipped).try_for_each(|line| match Line::parse(&line?)? {
+        Line::Entry(entry) if !args.server.json => show(&entry, &case),
+        line => Ok(say_json(&line.to_json())?),
+    });
+    // The verdict must not depend on whether anyone reads the entries.
+    export.check_signed()?;
+    shown?;
+    eprintln!("The file agrees with itself. `caseledger verify --pin` checks whose keys have signed it.");
+    Ok(())
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    if let Some(file) = &args.file {
+        return show_export(&args, file);
+    }
+    let named = CaseArgs { case: args.case.clone().unwrap_or_default(), server: args.server.clone() };
+    let (client, mut case, target) = named.open_whole().await?;
+    let after = args.start_after(target.seen);
     let mut replay = client.replay(&target.id, after, args.follow);
     if args.follow {
         return follow(&client, replay, case).await;

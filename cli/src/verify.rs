@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use caseledger_client::files::read_manifest;
 use caseledger_shared::{
-    chain::ActorId,
+    chain::{ActorId, Entry},
     identity::PublicKey,
     verify::{Audit, Checked, Line},
 };
@@ -72,7 +72,11 @@ fn next_chunk(reader: &mut dyn BufRead, number: &mut u64) -> Result<Vec<(u64, St
 }
 
 /// Returns the audit, and the number of the last line that held an entry.
-fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<(Audit<File>, u64)> {
+fn audit(
+    reader: &mut dyn BufRead,
+    floors: &BTreeMap<PublicKey, u32>,
+    mut keep: impl FnMut(&Entry) -> Result<()>,
+) -> Result<(Audit<File>, u64)> {
     let (mut audit, mut number, mut last_entry) = (None::<Audit<File>>, 0, 0);
     loop {
         let chunk = next_chunk(reader, &mut number)?;
@@ -84,7 +88,8 @@ fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<
         for (number, line) in
             chunk.into_par_iter().map(|(number, line)| (number, Checked::parse(line.trim()))).collect::<Vec<_>>()
         {
-            if matches!(line, Ok(Checked::Entry(_))) {
+            if let Ok(Checked::Entry(checked)) = &line {
+                keep(&checked.0)?;
                 last_entry = number;
             }
             let taken = line.and_then(|line| match (&mut audit, line) {
@@ -100,25 +105,50 @@ fn audit(reader: &mut dyn BufRead, floors: &BTreeMap<PublicKey, u32>) -> Result<
     }
 }
 
+/// An export whose every line verifies.
+pub struct Export {
+    pub audit: Audit<File>,
+    last_entry_line: u64,
+}
+
+impl Export {
+    /// `keep` gets each entry before it has been judged, so use those only if this succeeds.
+    pub fn read(
+        file: &Path,
+        floors: &BTreeMap<PublicKey, u32>,
+        keep: impl FnMut(&Entry) -> Result<()>,
+    ) -> Result<Self> {
+        // The checks are the nodes' own, but no node has refused anything: a refusal's exit code must not come through.
+        let (audit, last_entry_line) =
+            audit(&mut input::open(file)?, floors, keep).map_err(|fault| anyhow!("{fault:#}"))?;
+        ensure!(audit.tail.index >= 0, "the export has no entries");
+        Ok(Self { audit, last_entry_line })
+    }
+
+    /// Fails unless the manager has signed all of this history, and no other.
+    pub fn check_signed(&self) -> Result<()> {
+        if let Some((low, high)) = self.audit.forks.first() {
+            bail!("FORK confirmed: the manager has signed both {low} and {high}, which cannot lie on one chain");
+        }
+        let (line, tail, signed) = (self.last_entry_line, self.audit.tail.index, self.audit.manager_signed());
+        ensure!(
+            signed == tail,
+            "line {line}: the manager has signed up to entry {signed}, but the entries go on to {tail}"
+        );
+        Ok(())
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
     let pins = args.pin.iter().map(|pin| read_pin(pin)).collect::<Result<BTreeSet<_>>>()?;
     let floors = pins.iter().map(|(_, master, floor)| (*master, *floor)).collect();
-    // The checks are the nodes' own, but no node has refused anything: a refusal's exit code must not come through.
-    let (audit, last_entry) = audit(&mut input::open(&args.file)?, &floors).map_err(|fault| anyhow!("{fault:#}"))?;
-    let pins: BTreeSet<_> = pins.into_iter().map(|(actor, master, _)| (actor, master)).collect();
-    let (tail, signed) = (audit.tail, audit.manager_signed());
-    ensure!(tail.index >= 0, "the export has no entries");
+    let export = Export::read(&args.file, &floors, |_| Ok(()))?;
+    let (audit, pins) =
+        (&export.audit, pins.into_iter().map(|(actor, master, _)| (actor, master)).collect::<BTreeSet<_>>());
     audit.check_pins(&pins)?;
     // The verdict must not depend on whether anyone reads the report.
-    let shown = report(&audit, &pins);
-    if let Some((low, high)) = audit.forks.first() {
-        bail!("FORK confirmed: the manager has signed both {low} and {high}, which cannot lie on one chain");
-    }
-    ensure!(
-        signed == tail.index,
-        "line {last_entry}: the manager has signed up to entry {signed}, but the entries go on to {}",
-        tail.index
-    );
+    let shown = report(audit, &pins);
+    export.check_signed()?;
     shown?;
     say!("The manager has signed all of it.")?;
     if !pins.iter().any(|(actor, _)| Some(actor) == audit.manager()) {

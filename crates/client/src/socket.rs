@@ -22,6 +22,9 @@ use tokio::{
 
 /// Flow control keeps the two streams of a link within this.
 const READ_AHEAD_BYTES_MAX: usize = 4 << 20;
+/// Anyone can open a connection, so all of a process's together read no further ahead than this.
+const ALL_READ_AHEAD_BYTES_MAX: usize = 32 << 20;
+static ALL_READ_AHEAD_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts the bytes that a connection has received.
 #[derive(Clone, Default)]
@@ -51,8 +54,9 @@ impl Socket {
     }
 
     /// Has reads fail once nothing has arrived for [`SILENCE_MAX`].
-    pub fn failing_on_silence(self) -> Self {
-        Self { watchdog: Some(Box::pin(sleep(SILENCE_MAX))), ..self }
+    pub fn failing_on_silence(mut self) -> Self {
+        self.watchdog = Some(Box::pin(sleep(SILENCE_MAX)));
+        self
     }
 
     pub fn received(&self) -> Received {
@@ -79,17 +83,26 @@ impl Socket {
     /// Takes in what has arrived. It returns only a failure, or that there is no more to take.
     fn poll_read_ahead(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut bytes = [0; 16 << 10];
-        while self.read_ahead.len() < READ_AHEAD_BYTES_MAX {
+        while self.read_ahead.len() < READ_AHEAD_BYTES_MAX
+            && ALL_READ_AHEAD_BYTES.load(Ordering::Relaxed) < ALL_READ_AHEAD_BYTES_MAX
+        {
             let mut arrived = ReadBuf::new(&mut bytes);
             ready!(self.poll_stream(context, &mut arrived))?;
             if arrived.filled().is_empty() {
                 break;
             }
             self.read_ahead.extend(arrived.filled());
+            ALL_READ_AHEAD_BYTES.fetch_add(arrived.filled().len(), Ordering::Relaxed);
             // The task may have found nothing to read just before.
             context.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        ALL_READ_AHEAD_BYTES.fetch_sub(self.read_ahead.len(), Ordering::Relaxed);
     }
 }
 
@@ -101,6 +114,7 @@ impl AsyncRead for Socket {
         let wanted = into.remaining().min(self.read_ahead.len());
         let count = self.read_ahead.read(into.initialize_unfilled_to(wanted))?;
         into.advance(count);
+        ALL_READ_AHEAD_BYTES.fetch_sub(count, Ordering::Relaxed);
         if self.read_ahead.is_empty() {
             self.read_ahead.shrink_to_fit();
         }

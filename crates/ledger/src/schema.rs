@@ -69,6 +69,8 @@ pub enum Key<'a> {
     OwnFork(CaseId),
     /// Why the manager is in recovery.
     Recovery,
+    /// Some cases have had no permit for a while, and may still be owed entries.
+    Resuming,
     /// The operator has ended a recovery of this log.
     Released,
     /// At a replica: it began with no case, and has never yet held all that the manager had for it.
@@ -129,6 +131,7 @@ impl Kind {
             Self::OwnFork => "own-fork/",
             Self::Recovery => "recovery",
             Self::Released => "released",
+            Self::Resuming => "resuming",
             Self::CatchingUp => "catching-up",
             Self::Reported => "reported/",
             Self::Claim => "claim/",
@@ -165,6 +168,7 @@ impl fmt::Display for Key<'_> {
             | Self::StoppedCleanly
             | Self::Recovery
             | Self::CatchingUp
+            | Self::Resuming
             | Self::Released => Ok(()),
             Self::Damage(at) | Self::Salvaged(at) | Self::Repaired(at) => write!(f, "{:016x}", at.0),
             Self::Manifest(master, sequence) => write!(f, "{master}/{sequence:08x}"),

@@ -33,6 +33,7 @@ fn the_names_are_those_of_the_log_format() {
         (Key::Recovery, "recovery".into()),
         (Key::CatchingUp, "catching-up".into()),
         (Key::Released, "released".into()),
+        (Key::Resuming, "resuming".into()),
         (Key::Reported(actor, node), format!("reported/https://a.example {node}")),
         (Key::Claim(case, actor, node), format!("claim/{case}/https://a.example {node}")),
     ];

@@ -32,7 +32,7 @@ mod web;
 
 pub use api::{
     Backend, Detail, Gossiper, Pages, Receipts, Upstream, get_case, list_invitations, page_of, present_case,
-    present_invitations,
+    present_invitations, present_state,
 };
 pub use call_error::{Answer, CallError, count_refusal, respond, status_of};
 pub use grpc::{after_greeting, duplex};

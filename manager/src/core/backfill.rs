@@ -110,7 +110,7 @@ impl Manager {
         }
         self.follow_up_keys(now)?;
         if self.gate.recovery().is_none() {
-            self.backlog.to_resume.push(entry.case);
+            self.note_resumed(Some(entry.case));
             self.replication.resume(&mut self.ledger, entry.case)?;
         }
         self.resume_cases(now)

@@ -2,7 +2,7 @@
 
 use std::ops::Bound;
 
-use caseledger_ledger::{CaseWalk, Core};
+use caseledger_ledger::Core;
 use caseledger_shared::{
     chain::{ActorId, CaseId, Now, Time},
     identity::{Grant, Manifest},
@@ -50,7 +50,7 @@ impl Manager {
             self.gate.set_recovery(&mut self.ledger.store, None);
             tracing::info!("released from recovery");
             // A restart during the recovery has forgotten which cases came back.
-            self.backlog.resuming_all = Some(CaseWalk::of(self.ledger.keys.actor().clone()));
+            self.note_resumed(None);
         }
         self.gate.end_wait(&mut self.ledger, &self.replication.links, now);
         self.review_gate(now)?;
@@ -64,7 +64,7 @@ impl Manager {
     /// Serves a forked case again, with the history that the manager has.
     pub fn release_fork(&mut self, case: CaseId, now: Now) -> Result<()> {
         self.gate.own_forks.decide(&mut self.ledger, case)?;
-        self.backlog.to_resume.push(case);
+        self.note_resumed(Some(case));
         self.replication.resume(&mut self.ledger, case)?;
         self.resume_cases(now)
     }

@@ -53,8 +53,8 @@ pub(super) struct Address {
 
 pub(super) struct Connection {
     pub client: Arc<Client>,
-    /// While it is set, the session shows that its manager is alive.
-    pub has_lease: Arc<AtomicBool>,
+    /// Set while its manager starts, with the lease. The session then shows that the manager is alive.
+    pub is_starting: Arc<AtomicBool>,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
@@ -112,9 +112,9 @@ impl Address {
             moved.notify_one();
         }));
         in_time(prepare(&mut client, may_create)).await??;
-        let (client, has_lease) = (Arc::new(client), Arc::<AtomicBool>::default());
-        let heartbeat = AbortOnDropHandle::new(tokio::spawn(show_life(client.clone(), has_lease.clone())));
-        Ok(Connection { client, has_lease, _tasks: [driver, heartbeat] })
+        let (client, is_starting) = (Arc::new(client), Arc::<AtomicBool>::default());
+        let heartbeat = AbortOnDropHandle::new(tokio::spawn(show_life(client.clone(), is_starting.clone())));
+        Ok(Connection { client, is_starting, _tasks: [driver, heartbeat] })
     }
 }
 
@@ -132,11 +132,12 @@ async fn prepare(client: &mut Client, may_create: bool) -> Result<()> {
     Ok(())
 }
 
-/// The server ends a session that is silent with the lease, and a start may hold that for long.
-async fn show_life(client: Arc<Client>, has_lease: Arc<AtomicBool>) {
+/// The server ends a session that is silent with the lease, and a start may hold that for long. Later, silence must
+/// stay a sign of a manager that hangs.
+async fn show_life(client: Arc<Client>, is_starting: Arc<AtomicBool>) {
     loop {
         sleep(Duration::from_secs(1)).await;
-        if has_lease.load(Ordering::Relaxed) {
+        if is_starting.load(Ordering::Relaxed) {
             _ = client.batch_execute("").await;
         }
     }

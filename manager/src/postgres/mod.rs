@@ -85,6 +85,7 @@ struct Session {
     append: Statement,
     acquire_lease: Statement,
     release_lease: Statement,
+    has_had_lease: bool,
 }
 
 fn place(batch_header: Option<BatchHeader>) -> i64 {
@@ -114,8 +115,12 @@ impl Postgres {
         Ok(in_time(session.connection.client.query(statement(session), values)).await??)
     }
 
-    fn note_lease(&self, has_lease: bool) -> Result<()> {
-        self.session().map(|session| session.connection.has_lease.store(has_lease, Ordering::Relaxed))
+    /// The session's first lease lasts through the manager's start, which is over when it appends or lets go.
+    fn note_start(&mut self, has_acquired: bool) {
+        if let Some(session) = &mut self.session {
+            let is_starting = has_acquired && !std::mem::replace(&mut session.has_had_lease, true);
+            session.connection.is_starting.store(is_starting, Ordering::Relaxed);
+        }
     }
 
     async fn execute(&self, statement: &str) -> Result<()> {
@@ -136,7 +141,8 @@ impl SharedLog for Postgres {
                 client.prepare(RELEASE_LEASE),
                 client.query_one(ORIGIN, &[])
             )?;
-            self.session = Some(Session { connection, after, append, acquire_lease, release_lease });
+            self.session =
+                Some(Session { connection, after, append, acquire_lease, release_lease, has_had_lease: false });
             Ok(Origin { home: origin.try_get(0)?, run: origin.try_get(1)?, handover: None })
         })
         .await?
@@ -161,7 +167,7 @@ impl SharedLog for Postgres {
                 match self.query(|session| &session.acquire_lease, &[]).await {
                     // It may lack the right, and then waits for the server.
                     Err(error) if is_held(&error) => _ = self.execute(&end_silent_lease()).await,
-                    locked => return locked.and_then(|_| self.note_lease(true)),
+                    locked => return locked.map(|_| self.note_start(true)),
                 }
             }
         })
@@ -169,11 +175,12 @@ impl SharedLog for Postgres {
     }
 
     async fn release_lease(&mut self) -> Result<()> {
-        self.note_lease(false)?;
+        self.note_start(false);
         self.query(|session| &session.release_lease, &[]).await.map(drop)
     }
 
     async fn append(&mut self, last: Option<BatchHeader>, batch: &Batch) -> Result<bool> {
+        self.note_start(false);
         let (batch_header, before) = (batch.header(), last.map(|last| last.bytes).unwrap_or_default());
         let values: [&(dyn ToSql + Sync); _] =
             [&place(Some(batch_header)), &&batch_header.bytes[..], &batch.bytes(), &place(last), &&before[..]];

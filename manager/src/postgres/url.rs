@@ -61,6 +61,8 @@ pub(super) fn for_each_host(all: &Config) -> Result<Vec<Config>> {
         one.ssl_mode(all.get_ssl_mode())
             .ssl_negotiation(all.get_ssl_negotiation())
             .channel_binding(all.get_channel_binding());
+        // This is for each of a name's addresses, so that a silent one leaves time for the next.
+        one.connect_timeout(Duration::from_secs(1));
         one.application_name("caseledger")
             .target_session_attrs(TargetSessionAttrs::ReadWrite)
             .keepalives_idle(Duration::from_secs(5));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use case_manager::core::NewCase;
-use caseledger_ledger::{Core, Reader};
+use caseledger_ledger::{Core, Reader, schema::Key};
 use caseledger_shared::{
     chain::CaseId,
     identity::Manifest,
@@ -106,6 +106,27 @@ fn a_revocation_is_recorded_in_slices_ahead_of_any_act_and_goes_on_after_a_crash
 }
 
 #[test]
+fn what_cases_are_owed_after_a_recovery_is_written_even_after_a_crash() {
+    let mut world = World::with_replicas(&[]);
+    world.report_cases(300);
+    let guest = world.organisations[GUEST].actor().clone();
+    let (manager, now) = world.manager();
+    manager.enter_recovery("of a test");
+    manager.accept_published(&Manifest::revocation(guest.clone(), &key(GUEST, 0)).unwrap(), now).unwrap();
+    // As if the cases had been paused while the revocation went round.
+    manager.ledger_mut().store.forget(Key::Unrecorded(&guest));
+    world.restart_manager();
+
+    let (manager, now) = world.manager();
+    manager.release(false, now).unwrap();
+    let at_once = world.appended();
+    world.restart_manager();
+    world.work_of_tick();
+    assert!(at_once < 100 && at_once + world.appended() == 300, "{at_once}, then {}", world.appended());
+    assert_eq!(world.manager().0.ledger().store.get::<bool>(Key::Resuming).unwrap(), None);
+}
+
+#[test]
 fn an_idle_link_says_nothing_of_any_case_and_the_logs_do_not_grow() {
     let mut world = World::with_replicas(&[OWNER, GUEST]);
     world.report_cases(100);
@@ -116,7 +137,6 @@ fn an_idle_link_says_nothing_of_any_case_and_the_logs_do_not_grow() {
         world.pass_time(Duration::from_secs(600));
         world.run_until_quiet();
     }
-
     assert_eq!(world.messages, messages);
 
     for _ in 0..50 {

@@ -176,3 +176,49 @@ fn an_export_that_does_not_verify_exits_1_whichever_check_fails() {
         assert!(code == 1 && said.contains("line 2") && said.contains(cause), "{member}: {code} {said}");
     }
 }
+
+#[tokio::test]
+async fn an_export_reads_as_the_same_timeline_with_no_node_and_an_altered_one_shows_nothing() {
+    let (mut cluster, vendor, client) = Cluster::with_vendor().await;
+    let (guest, case) = (cluster.enrol("guest").await, Chain::with_notes(&client, 60).await.case);
+    crate::cases::join(&client, &case, &guest, &cluster.manager.client(&guest)).await;
+    client.act(&case, note(crate::page::HOSTILE)).await;
+    client.act(&case, on("Remove", &guest.uri())).await;
+    let flags: [&[&str]; 4] = [&[], &["--all"], &["--last", "2"], &["--json"]];
+    let live = flags.map(|flags| succeed(vendor.cli(&cluster.manager, &["log", &case]).args(flags)));
+    let export = succeed(&mut vendor.cli(&cluster.manager, &["export", &case]));
+    cluster.manager.kill();
+
+    let file = cluster.root.path().join("case.jsonl");
+    let read = |text: &str, flags: &[&str]| {
+        std::fs::write(&file, text).unwrap();
+        let output = command(program("caseledger")).args(["log", "--file"]).arg(&file).args(flags).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+    };
+    for (flags, live) in flags.iter().zip(&live) {
+        let (code, shown, _) = read(&format!("\u{feff}{}", export.replace('\n', "\r\n")), flags);
+        assert_eq!((code, &shown), (Some(0), live));
+    }
+    let (code, shown, said) = read(&export.replace("\"Remove\"", "\"Invite\""), &[]);
+    assert!(code == Some(1) && shown.is_empty() && said.contains("line "), "{said}");
+    let unsigned: String = export.split_inclusive('\n').filter(|line| line.contains("\"type\":\"Case")).collect();
+    let (code, shown, said) = read(&unsigned, &[]);
+    assert!(code == Some(1) && shown == live[0] && said.contains("has signed up to"), "{said}");
+}
+
+#[tokio::test]
+async fn an_export_can_wait_for_the_quorum_and_names_whom_it_lacks() {
+    let (cluster, vendor, client) = Cluster::with_vendor().await;
+    let case = Chain::with_notes(&client, 3).await.case;
+    let export = |wait| vendor.cli(&cluster.manager, &["export", &case, "--wait-for-quorum", wait]);
+    let output = export("1s").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && output.stdout.is_empty() && said.contains(&vendor.uri()), "{said}");
+
+    let file = cluster.root.path().join("case.jsonl");
+    let mut waiting = export("1min").stdout(std::fs::File::create(&file).unwrap()).spawn().unwrap();
+    let _replica = cluster.replica(&vendor).await;
+    assert!(waiting.wait().unwrap().success());
+    let report = succeed(command(program("caseledger")).arg("verify").arg(&file));
+    assert!(report.contains("A quorum of validators has signed up to entry 3."), "{report}");
+}

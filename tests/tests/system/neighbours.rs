@@ -5,11 +5,10 @@ use std::time::Duration;
 use caseledger_proto::{self as pb, convert::case_id};
 use caseledger_shared::identity::Scope;
 use caseledger_tests::*;
-use futures_util::future::join_all;
-use serde_json::json;
-
-use http_body_util::{BodyExt, Full};
+use futures_util::{StreamExt, future::join_all, stream};
+use http_body_util::{BodyExt, Full, StreamBody};
 use prost::{Message, bytes::Bytes};
+use serde_json::json;
 use tonic::Code;
 use tower::ServiceExt;
 
@@ -106,11 +105,12 @@ async fn an_idle_log_does_not_grow_and_a_new_link_costs_only_what_has_changed() 
 async fn a_replica_logs_few_of_a_large_cases_validations_and_still_shows_all() {
     let (cluster, vendor, owner) = Cluster::with_vendor().await;
     let (case, mut replica) = (owner.create("crowded").await, cluster.replica(&vendor).await);
-    let mut validators = Vec::new();
+    let (mut validators, mut orgs) = (Vec::new(), Vec::new());
     for number in 0..12 {
         let org = cluster.enrol(&format!("validator-{number}")).await;
         join(&owner, &case, &org, &cluster.manager.client(&org)).await;
         validators.push((Gossiper::connect(&cluster.manager.client(&org)).await, org.identity()));
+        orgs.push(org);
     }
     let (tail, seed) = (owner.fill(&case, 1, "hi").await, owner.case(&case).await.seed.unwrap());
     for (gossiper, identity) in &validators {
@@ -137,6 +137,28 @@ async fn a_replica_logs_few_of_a_large_cases_validations_and_still_shows_all() {
     replica.stop().await;
     replica.start().await;
     assert_eq!(replica.client(&vendor).validations(&case).await.validations.len(), 14);
+
+    // One that is cut off keeps them even without its index.
+    cluster.manager.signal(rustix::process::Signal::CONT);
+    let org = &orgs[0];
+    let mut leaver = cluster.replica(org).await;
+    let client = leaver.client(org);
+    eventually("it has heard all", async || {
+        client.try_case(&case).await.is_ok() && client.validations(&case).await.validations.len() == 14
+    })
+    .await;
+    client.act(&case, on("Leave", &case)).await;
+    client.validated(&case, tail).await;
+    eventually("it has logged them", async || {
+        let log = String::from_utf8_lossy(&std::fs::read(leaver.first_segment()).unwrap()).into_owned();
+        orgs.iter().all(|org| log.contains(&format!("vote/{case}/{}", org.identity().manifest().master_key)))
+    })
+    .await;
+    cluster.manager.signal(rustix::process::Signal::STOP);
+    leaver.stop().await;
+    std::fs::remove_dir_all(leaver.data.join("index")).unwrap();
+    leaver.start().await;
+    assert_eq!(leaver.client(org).validations(&case).await.validations.len(), 14);
 }
 
 /// Replays that are never read, on a connection of their own.
@@ -223,4 +245,26 @@ fn flood(node: &Node, org: &Org, request: pb::SubmitStreamRequest) -> impl Futur
         }
     };
     join_all((0..512).map(send))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_actor_that_claims_large_messages_and_sends_none_leaves_room_for_others() {
+    let (cluster, _, client) = Cluster::with_vendor().await;
+    let (case, claimer) = (client.create("beside it").await, cluster.enrol("claimer").await);
+    let (channel, mut claims) = (cluster.manager.client(&claimer).channel, tokio::task::JoinSet::new());
+    for call in ["Ledger/Submit", "Trust/Gossip"].repeat(100) {
+        let prefix = Bytes::from([&[0][..], &(8_u32 << 20).to_be_bytes()].concat());
+        let body = stream::iter([Ok::<_, tonic::Status>(http_body::Frame::data(prefix))]).chain(stream::pending());
+        let call = http::Request::post(format!("/caseledger.v1.{call}")).header("content-type", "application/grpc");
+        let answer = channel.clone().oneshot(call.body(tonic::body::Body::new(StreamBody::new(body))).unwrap());
+        claims.spawn(async move { answer.await.unwrap().into_body().collect().await.map(drop) });
+    }
+    let metric = async |name| cluster.manager.metric(&cluster.operator, name).await;
+    eventually("it has all that it can get", async || metric("message_bytes").await == f64::from(32 << 20)).await;
+    soon("one claim too many", claims.join_next()).await;
+
+    let mut act = note(&"x".repeat(3_000_000));
+    act["ledgerPosition"] = json!(client.tail(&case).await);
+    assert!(soon("the receipts", join_all((0..8).map(|_| client.submit(&case, &act)))).await.iter().all(Result::is_ok));
+    assert_eq!(metric("message_bytes").await, f64::from(32 << 20));
 }

@@ -1,8 +1,9 @@
 //! Co-signing: making a validation, hearing one, passing it on, and never giving up what the manager has signed.
 
 use caseledger_shared::{
+    case::Access,
     case::not_found,
-    chain::{CaseId, Entry, Now, Position, Seed},
+    chain::{ActorId, CaseId, Entry, Now, Position, Seed},
     identity::{UncheckedValidation, Validation},
     refusal::Result,
 };
@@ -19,12 +20,18 @@ use crate::{
 /// In a case with at most this many validators, a replica logs every validation.
 const LOGGED_VALIDATORS_MAX: usize = 8;
 
+/// Whether the case ends with the entry that has cut the actor off.
+fn is_cut_off(case: &Case, actor: &ActorId) -> bool {
+    case.state.participant(actor).is_some_and(|seat| seat.access == Access::Through(case.tail))
+}
+
 impl Ledger {
     /// Takes note of the cases that have moved since the last call, and returns them.
     pub fn follow_moves(&mut self) -> Result<Vec<CaseId>> {
         let moved = self.store.take_moved();
         for case in &moved {
             self.review(*case)?;
+            self.log_validations_if_cut_off(*case)?;
             self.gossip.note_moved(&mut self.store, *case)?;
         }
         let stale = "this node's manifest has been superseded or revoked, so it signs nothing until it has a newer one";
@@ -164,13 +171,27 @@ impl Ledger {
     }
 
     /// A large case draws a validation from each of its validators for each entry. The manager logs them all, so a
-    /// replica can ask for them again. It logs only those on which its own safety rests.
+    /// replica can ask for them again. It logs only those on which its own safety rests, until it is cut off.
     fn must_log(&mut self, validation: &Validation) -> Result<bool> {
         let (own, managers) = (self.keys.identity().manifest().master_key, self.keys.manager().master_key);
-        let is_small = |case: &Case| case.state.validators_at(case.tail.index).count() <= LOGGED_VALIDATORS_MAX;
+        let actor = self.keys.actor();
+        let logs_all = |case: &Case| {
+            case.state.validators_at(case.tail.index).count() <= LOGGED_VALIDATORS_MAX || is_cut_off(case, actor)
+        };
         Ok(own == managers
             || [own, managers].contains(&validation.master_key)
-            || self.store.case(validation.case_id)?.is_some_and(is_small))
+            || self.store.case(validation.case_id)?.is_some_and(logs_all))
+    }
+
+    /// The manager keeps only each master's latest validation, which will soon lie past the cut-off.
+    fn log_validations_if_cut_off(&mut self, id: CaseId) -> Result<()> {
+        let actor = self.keys.actor();
+        if self.store.case(id)?.is_some_and(|case| is_cut_off(case, actor)) {
+            for validation in self.validations().validations(id)? {
+                self.store.put(Key::Validation(id, validation.master_key), &validation);
+            }
+        }
+        Ok(())
     }
 
     /// Relays a validation that another node has written.

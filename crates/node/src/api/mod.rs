@@ -21,5 +21,5 @@ pub use gossip::Gossiper;
 pub(crate) use lists::list_cases;
 pub use lists::{list_invitations, page_of};
 pub use pages::Pages;
-pub use present::{Detail, present_case, present_invitations};
+pub use present::{Detail, present_case, present_invitations, present_state};
 pub(crate) use watch::watch_cases;

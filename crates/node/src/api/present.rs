@@ -25,7 +25,7 @@ pub fn present_case<C: Core>(
     let mut view = core.view(id, actor)?;
     let cut_off = view.cut_off();
     let (mut shown, frozen) =
-        view.with_state(|state| (case(state, cut_off, detail), frozen_warning(state, actor, cut_off)))?;
+        view.with_state(|state| (present_state(state, cut_off, detail), frozen_warning(state, actor, cut_off)))?;
     let present = view.present_embargo()?;
     let signed = view.signed()?;
     if detail == Detail::Whole && signed.by_quorum != Some(cut_off) {
@@ -58,7 +58,8 @@ fn frozen_warning(state: &CaseState, actor: &ActorId, cut_off: Position) -> Opti
     ))
 }
 
-fn case(state: &CaseState, position: Position, detail: Detail) -> pb::Case {
+/// All of a case that its entries up to `position` say.
+pub fn present_state(state: &CaseState, position: Position, detail: Detail) -> pb::Case {
     let past = state.past_embargoes().filter(|_| detail == Detail::Whole);
     let reports = state.reports.iter().map(|report| pb::Report {
         id: report.id.clone(),

@@ -40,11 +40,12 @@ fn about(case: impl ToString) -> pb::WatchCasesResponse {
     pb::WatchCasesResponse { case_id: case.to_string(), ..Default::default() }
 }
 
-/// All that there is at first, then a message with `caught_up`, and then each case that moves.
+/// All that there is at first, then a message with `caught_up`, and then each case that moves. It makes the reports of
+/// `at_once` cases before it sends them.
 fn follow<C: Core>(
     node: Arc<Node<C>>,
     actor: ActorId,
-    (listing, look): (Listing, Look<C>),
+    (listing, look, at_once): (Listing, Look<C>, usize),
 ) -> impl Stream<Item = Result<pb::WatchCasesResponse, CallError>> {
     async_stream::try_stream! {
         let watch = node.watch_actor(&actor);
@@ -52,7 +53,7 @@ fn follow<C: Core>(
         let mut walk = Some(String::new());
         let mut is_early = node.is_catching_up();
         loop {
-            let cases = match walk.take() {
+            let cases: Vec<_> = match walk.take() {
                 Some(after) => {
                     let cases = node.read(|core, _| listing(&core.ledger().store, &actor, &after, STRIDE)).await?;
                     walk = cases.last().map(|(token, _)| token.clone());
@@ -69,14 +70,16 @@ fn follow<C: Core>(
                 None if is_early => tokio::time::timeout(TICK, watch.moved(STRIDE)).await.unwrap_or_default(),
                 None => watch.moved(STRIDE).await,
             };
-            let mut responses = Vec::new();
-            let add = |core: &mut Reader<'_, C>, case| {
-                responses.extend(look(core, case, &actor)?);
-                Ok(ControlFlow::<()>::Continue(()))
-            };
-            show_each(&node, &cases, add).await?;
-            for response in responses {
-                yield response;
+                        for cases in cases.chunks(at_once) {
+                let mut responses = Vec::new();
+                let add = |core: &mut Reader<'_, C>, case| {
+                    responses.extend(look(core, case, &actor)?);
+                    Ok(ControlFlow::<()>::Continue(()))
+                };
+                show_each(&node, cases, add).await?;
+                for response in responses {
+                    yield response;
+                }
             }
         }
     }
@@ -122,12 +125,12 @@ pub(crate) fn watch_cases<B: Backend>(
 ) -> impl Stream<Item = Result<pb::WatchCasesResponse, CallError>> + use<B> {
     let (node, mut sources) = (backend.node(), Vec::new());
     if request.subject() != WatchSubject::Invitations {
-        sources.push(changes(follow(node.clone(), actor.clone(), (CaseStore::cases_of, position))).boxed());
+        sources.push(changes(follow(node.clone(), actor.clone(), (CaseStore::cases_of, position, STRIDE))).boxed());
     }
     if request.subject() != WatchSubject::Unspecified {
         sources.push(match backend.upstream() {
             Some(manager) => changes(manager.watch_invitations().map(Ok)).boxed(),
-            None => changes(follow(node.clone(), actor, (CaseStore::cases_asking, asked))).boxed(),
+            None => changes(follow(node.clone(), actor, (CaseStore::cases_asking, asked, 1))).boxed(),
         });
     }
     let mut behind: Vec<_> = (0..sources.len()).collect();

@@ -1,5 +1,7 @@
 //! The `Ledger` service. Both nodes read alike; they differ in how they write.
 
+use futures_util::TryStreamExt;
+use prost::Message;
 use std::sync::Arc;
 
 use caseledger_proto::{self as pb, MESSAGE_BYTES_MAX, node::ledger_server::LedgerServer};
@@ -82,6 +84,13 @@ impl<B: Backend> pb::node::ledger_server::Ledger for LedgerService<B> {
 
     async fn watch_cases(&self, request: Request<pb::WatchCasesRequest>) -> Answer<Self::WatchCasesStream> {
         let actor = caller(&request).map_err(status_of)?.actor;
-        respond_with_stream(watch_cases(&*self.backend, actor, request.into_inner()))
+        let memory = memory_of(&request);
+        respond_with_pages(watch_cases(&*self.backend, actor, request.into_inner()).and_then(move |response| {
+            let memory = memory.clone();
+            async move {
+                let room = memory.room_to_send(response.encoded_len()).await;
+                Ok((response, room))
+            }
+        }))
     }
 }

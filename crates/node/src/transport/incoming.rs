@@ -73,6 +73,7 @@ impl Incoming {
                 if self.room.is_none() {
                     self.room = Some(self.room_for(length - PREFIX_BYTES).await?);
                 }
+                self.room.iter().for_each(|room| self.memory.note_arrived(room, self.partial.len() + self.chunk.len()));
                 let is_in_one_chunk = self.partial.is_empty() && self.chunk.len() >= length;
                 if let Some(room) = self.room.as_mut().filter(|_| is_in_one_chunk || self.partial.len() == length) {
                     self.memory.wait_to_work(room).await;

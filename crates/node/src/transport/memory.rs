@@ -30,19 +30,25 @@ use super::task::current_call;
 
 /// Messages up to this size are bounded well enough by the number of calls. Calls with no token take no larger one.
 pub(crate) const SMALL_BYTES: usize = 32 << 10;
-/// One holder's part, of messages that are being taken in and of those that have not left. The node has twice as much.
+/// One holder's part, of messages that are being taken in and of those that have not left.
 const ARRIVING_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
 const LEAVING_BYTES_MAX: usize = 32 << 20;
 /// Of one holder's messages that have arrived, this much is worked on at once, so others' writes wait behind no more.
 const WORKING_BYTES_MAX: usize = 4 << 20;
-/// A stream that waits has a full window, or a finished answer, in memory. So only this many may, and one for each
-/// holder.
+/// The node has so many parts. An actor's calls and its links are two holders, and must leave one.
+const NODE_PARTS: usize = 3;
+/// A stream that waits has a full window, or a finished answer, in memory. So only this many may.
 const WAITING_MAX: usize = 128;
+/// Each holder has this many places, whatever the others do.
+const WAITING_ASSURED: usize = 8;
 /// A holder may take its time over this much of its answers: the largest that there is.
 const UNHURRIED_BYTES: usize = 4 << 20;
 /// Any more that it leaves unread for this long count as stalled.
 const STALLED_AFTER: Duration = Duration::from_secs(2);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// A call that waits for room stops looking while its answers go unread. It may be given room all the same, so after
+/// this long it counts as stalled.
+const UNATTENDED_AFTER: Duration = Duration::from_secs(10);
 
 struct Pool {
     size: usize,
@@ -68,16 +74,21 @@ impl Pool {
         self.size - self.free.available_permits()
     }
 
-    async fn take(self: &Arc<Self>, bytes: usize) -> Share {
+    async fn take(self: &Arc<Self>, bytes: usize, call: &AbortHandle) -> Share {
+        let mut share = Share { pool: self.clone(), bytes: 0, id: self.next_id.fetch_add(1, Ordering::Relaxed) };
         let mut turn = std::pin::pin!(self.free.acquire_many(bytes as u32));
         let permit = loop {
+            share.stall_at(call, Instant::now() + UNATTENDED_AFTER);
             match timeout(LOOK_INTERVAL, &mut turn).await {
                 Ok(permit) => break permit.expect("a pool is never closed"),
                 Err(_) => self.end_a_stalled_call(),
             }
         };
         permit.forget();
-        Share { pool: self.clone(), bytes, id: self.next_id.fetch_add(1, Ordering::Relaxed) }
+        share.bytes = bytes;
+        // Its call may have to wait for another pool next, which watches over it meanwhile.
+        self.calls.lock().remove(&share.id);
+        share
     }
 
     fn end_a_stalled_call(&self) {
@@ -86,6 +97,12 @@ impl Pool {
         if let Some((call, _)) = stalled.min_by_key(|(_, stalls_at)| *stalls_at) {
             call.abort();
         }
+    }
+}
+
+impl Share {
+    fn stall_at(&self, call: &AbortHandle, time: Instant) {
+        self.pool.calls.lock().insert(self.id, (call.clone(), time));
     }
 }
 
@@ -106,7 +123,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub fn of_node() -> Arc<Self> {
-        Self::of_parts(2)
+        Self::of_parts(NODE_PARTS)
     }
 
     pub fn of_holder() -> Arc<Self> {
@@ -132,7 +149,7 @@ impl Waiting {
     pub fn check(&self) -> Result<()> {
         let [own, all] = self.0.each_ref().map(|budget| budget.waiting.load(Ordering::Relaxed));
         require!(
-            own == 1 || all <= WAITING_MAX,
+            own <= WAITING_ASSURED || all <= WAITING_MAX,
             RateLimited,
             "too many messages wait for this node's memory; send fewer at once, and retry with the same ids"
         );
@@ -153,6 +170,8 @@ impl Drop for Waiting {
 pub struct Room {
     shares: Option<[Share; 2]>,
     working: Option<Share>,
+    /// When a message that is arriving got its room.
+    granted_at: Option<Instant>,
     _unsent: Option<watch::Receiver<()>>,
 }
 
@@ -195,16 +214,28 @@ impl Memory {
         Self(Arc::new(CallMemory { own, node, is_link, call: current_call(), unsent: watch::Sender::new(()) }))
     }
 
-    /// For a message that has begun to arrive.
+    /// For a message that has begun to arrive. Tell [`Memory::note_arrived`] how it goes on.
     pub(super) async fn room_to_receive(&self, bytes: usize) -> Room {
-        let shares = [self.0.own.arriving.take(bytes).await, self.0.node.arriving.take(bytes).await];
-        self.hold(shares, SILENCE_MAX + on_slowest_link(bytes))
+        let CallMemory { own, node, call, .. } = &*self.0;
+        let shares = [own.arriving.take(bytes, call).await, node.arriving.take(bytes, call).await];
+        Room { granted_at: Some(Instant::now()), ..self.hold(shares, SILENCE_MAX) }
+    }
+
+    /// A message earns time by the bytes that have come, not by those that it claims.
+    pub(super) fn note_arrived(&self, room: &Room, bytes: usize) {
+        if let Some((shares, granted_at)) = room.shares.as_ref().zip(room.granted_at) {
+            let stalls_at = granted_at + SILENCE_MAX + on_slowest_link(bytes);
+            shares.iter().for_each(|share| share.stall_at(&self.0.call, stalls_at));
+        }
     }
 
     /// For a message that has arrived whole. A link works on one at a time anyway.
     pub(super) async fn wait_to_work(&self, room: &mut Room) {
-        if let Some([share, _]) = room.shares.as_ref().filter(|_| !self.0.is_link) {
-            room.working = Some(self.0.own.working.take(share.bytes.min(WORKING_BYTES_MAX)).await);
+        if let Some([arrived, _]) = room.shares.as_ref().filter(|_| !self.0.is_link) {
+            let share = self.0.own.working.take(arrived.bytes.min(WORKING_BYTES_MAX), &self.0.call).await;
+            // At a replica, the work includes passing it on.
+            share.stall_at(&self.0.call, Instant::now() + SILENCE_MAX + on_slowest_link(arrived.bytes));
+            room.working = Some(share);
         }
     }
 
@@ -214,7 +245,8 @@ impl Memory {
             return Room::default();
         }
         let bytes = bytes.min(MESSAGE_BYTES_MAX);
-        let shares = [self.0.own.leaving.take(bytes).await, self.0.node.leaving.take(bytes).await];
+        let shares =
+            [self.0.own.leaving.take(bytes, &self.0.call).await, self.0.node.leaving.take(bytes, &self.0.call).await];
         let is_unhurried = self.0.is_link || self.0.own.leaving.used() <= UNHURRIED_BYTES;
         let patience = STALLED_AFTER + if is_unhurried { on_slowest_link(bytes) } else { Duration::ZERO };
         Room { _unsent: Some(self.0.unsent.subscribe()), ..self.hold(shares, patience) }
@@ -244,9 +276,7 @@ impl Memory {
     }
 
     fn hold(&self, shares: [Share; 2], patience: Duration) -> Room {
-        for share in &shares {
-            share.pool.calls.lock().insert(share.id, (self.0.call.clone(), Instant::now() + patience));
-        }
+        shares.iter().for_each(|share| share.stall_at(&self.0.call, Instant::now() + patience));
         Room { shares: Some(shares), ..Room::default() }
     }
 }

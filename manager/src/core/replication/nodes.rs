@@ -18,11 +18,11 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{Links, peers::Peer};
 
-/// The nodes are gone through this often, but only if entries have been written. An idle log does not grow for them.
+/// The nodes are gone through this often, but only if entries have been written.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 const NODES_PER_TICK: usize = 64;
 /// A linked node's contact is saved again once it is this old.
-const CONTACT_LIFETIME: Duration = Duration::from_secs(86_400);
+const CONTACT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -56,7 +56,10 @@ impl Nodes {
     }
 
     pub fn add(store: &mut CaseStore, actor: &ActorId, node: NodeId, time: Time) -> Result<()> {
-        if !Self::contains(store, actor, node)? {
+        if store
+            .get::<KnownNode>(Key::Node(actor, node))?
+            .is_none_or(|known| time >= known.last_contact + CONTACT_LIFETIME)
+        {
             KnownNode { actor: actor.clone(), node, last_contact: time }.save(store);
         }
         Ok(())

@@ -25,14 +25,17 @@ pub struct Backlog {
     /// The rotations that have been recorded since cases last came back.
     pub(super) rotations: BTreeMap<ActorId, Manifest>,
     /// Cases that may be owed entries which could not be written at the time: these, and all that the walk comes to.
-    pub to_resume: Vec<CaseId>,
-    pub resuming_all: Option<CaseWalk>,
+    pub(super) to_resume: Vec<CaseId>,
+    pub(super) resuming_all: Option<CaseWalk>,
+    /// Whether the log says that there are such cases.
+    pub(super) is_resuming: bool,
     pub(super) appended_at_last_tick: u64,
 }
 
 impl Backlog {
-    pub fn load(store: &CaseStore) -> Result<Self> {
+    pub fn load(store: &CaseStore, own: &ActorId) -> Result<Self> {
         let mut backlog = Self::default();
+        backlog.follow_resuming(store, own)?;
         for (actor, _) in store.scan_all::<bool>(&Prefix::all(Kind::Unrecorded))? {
             backlog.follow_unrecorded(actor.parse()?, true);
         }
@@ -59,6 +62,23 @@ impl Backlog {
         } else {
             self.unrecorded.remove(&actor);
         }
+    }
+
+    /// Has one case resumed, or with none all those of `own`, the manager's actor.
+    pub fn note_resumed(&mut self, store: &mut CaseStore, own: &ActorId, case: Option<CaseId>) {
+        match case {
+            Some(case) => self.to_resume.push(case),
+            None => self.resuming_all = Some(CaseWalk::of(own.clone())),
+        }
+        self.is_resuming = true;
+        store.put(Key::Resuming, &true);
+    }
+
+    /// The log does not say which cases, so after a start, or at another manager, all are looked at.
+    pub fn follow_resuming(&mut self, store: &CaseStore, own: &ActorId) -> Result<()> {
+        self.is_resuming = store.get::<bool>(Key::Resuming)?.is_some();
+        self.resuming_all = self.is_resuming.then(|| CaseWalk::of(own.clone()));
+        Ok(())
     }
 
     pub fn overdue(&self) -> impl ExactSizeIterator<Item = CaseId> {
@@ -99,6 +119,6 @@ impl Backlog {
         self.expiries.first().is_none_or(|(end, _)| *end > time)
             && self.unrecorded.is_empty()
             && self.to_resume.is_empty()
-            && self.resuming_all.is_none()
+            && !self.is_resuming
     }
 }

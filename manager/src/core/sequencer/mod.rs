@@ -20,6 +20,7 @@ mod creation;
 mod keys;
 mod system_acts;
 
+use caseledger_ledger::schema::Key;
 use caseledger_ledger::{CaseWalk, Ledger, RetryKey, SigningScheduler, Slice};
 use caseledger_shared::{
     case::{Act, Draft, Semantic},
@@ -108,6 +109,9 @@ impl Sequencer<'_> {
                 self.backlog.to_resume.pop().map(Ok).or_else(|| self.backlog.resuming_all.as_mut().and_then(walked));
             let Some(case) = next.transpose()? else {
                 self.backlog.resuming_all = None;
+                if std::mem::take(&mut self.backlog.is_resuming) {
+                    self.ledger.store.forget(Key::Resuming);
+                }
                 break;
             };
             self.resume_case(case, now)?;

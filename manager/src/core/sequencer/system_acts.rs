@@ -65,7 +65,6 @@ impl Sequencer<'_> {
             if self.backlog.note_overdue(case, owner, embargo.end) {
                 tracing::warn!(%case, %owner, "the embargo is over, and ends once a replica of its owner confirms that; `caseledger recovery status` lists all that wait");
             }
-
             return Ok(());
         }
         let system_act = SystemAct::EndEmbargo(embargo.id.clone());
