@@ -62,18 +62,21 @@ impl LightReplica {
         reader.role().link_closed(None);
         reader.close_gossip(0);
         reader.open_gossip(0, &manager.manifest, Some(End::Dialler));
-        up.send(pb::SyncRequest { hello: Some(reader.role().link_opened(true, now())?.into()), messages: Vec::new() })?;
-        let mut ticks = tokio::time::interval(TICK);
+        up.send(pb::SyncRequest { hello: Some(reader.role().link_opened(true, now())?.into()), ..Default::default() })?;
+        let (mut ticks, mut taken) = (tokio::time::interval(TICK), 0);
         loop {
             tokio::select! {
                 response = down.message() => for message in response?.context("the link has ended")?.messages {
                     self.core.handle(down_from_wire(message)?, now())?;
                 },
-                batch = gossip_down.message() => self.hear(batch?.context("the gossip has ended")?)?,
+                batch = gossip_down.message() => {
+                    taken += 1;
+                    self.hear(batch?.context("the gossip has ended")?)?
+                }
                 _ = ticks.tick() => self.tick()?,
                 said = poll_fn(|context| self.say(context.waker())) => match said? {
-                    Said::OnLink(messages) => up.send(pb::SyncRequest { hello: None, messages })?,
-                    Said::InGossip(messages) => gossip_up.send(pb::GossipBatch { messages })?,
+                    Said::OnLink(messages) => up.send(pb::SyncRequest { messages, ..Default::default() })?,
+                    Said::InGossip(messages) => gossip_up.send(pb::GossipBatch { messages, taken })?,
                 },
             }
         }

@@ -13,7 +13,6 @@ use caseledger_shared::{
     chain::{Entry, parse_duration},
     verify::Line,
 };
-
 use caseledger_views::words::some_names;
 
 use crate::{

@@ -9,8 +9,9 @@ use caseledger_client::{
     socket::Received,
 };
 use caseledger_ledger::{Core, End, LogOnce};
-use caseledger_node::{CallError, Gossiper, Node};
+use caseledger_node::{CallError, Gossiper, Node, Taken, for_links};
 use caseledger_proto::{
+    self as pb,
     convert::refusal_of,
     node::trust_client::TrustClient,
     version::{state_version, takes_summaries},
@@ -21,7 +22,8 @@ use caseledger_shared::{
     refusal::Reason,
     timing::REOPEN_GOSSIP,
 };
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use prost::Message;
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
@@ -57,7 +59,7 @@ pub fn new_token_error(status: Status) -> anyhow::Error {
 
 impl Dialler {
     pub async fn connect(&self, endpoint: &Endpoint, actor: &ActorId) -> Result<Trusted> {
-        let other = Proven::connect(endpoint).await?;
+        let other = Proven::connect(&for_links(endpoint)).await?;
         // Another replica of this actor may have announced a rotation that this one has not noticed yet. If the files
         // cannot be read, the next tick logs that.
         _ = self.node.notice_identity(&self.identity_folder).await;
@@ -122,7 +124,9 @@ impl Dialler {
     /// Returns why the stream has ended, if it could be opened.
     async fn gossip_once(&self, connection: &Trusted, tally: &Tally) -> Result<Status> {
         let (outgoing, sent) = mpsc::channel(1);
-        let mut request = Request::new(ReceiverStream::new(sent));
+        let mut taken = Taken::default();
+        let reports = taken.reports().map(|taken| pb::GossipBatch { taken, ..Default::default() });
+        let mut request = Request::new(stream::select(ReceiverStream::new(sent), reports));
         state_version(request.metadata_mut());
         let response = TrustClient::new(connection.channel.clone()).gossip(request).await;
         let (headers, mut incoming, _) = response.map_err(new_token_error)?.into_parts();
@@ -135,6 +139,7 @@ impl Dialler {
         });
         let receiving = async {
             while let Some(batch) = incoming.message().await? {
+                taken.note(batch.encoded_len());
                 gossiper.receive(batch).await?;
             }
             Ok(())

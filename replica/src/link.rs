@@ -8,6 +8,7 @@ use caseledger_client::{
     system::{now, random},
 };
 use caseledger_ledger::{LinkId, LogOnce, RateLimiter};
+use caseledger_node::Taken;
 use caseledger_proto::{
     self as pb, MESSAGE_BYTES_MAX,
     convert::{down_from_wire, up_to_wire},
@@ -20,6 +21,8 @@ use caseledger_shared::{
     refusal::Refusal,
     timing::{DIAL_TIMEOUT, HEARTBEAT_INTERVAL, LINK_SILENCE_MAX, NEXT_MANAGER_WAIT, on_slowest_link},
 };
+use futures_util::{StreamExt, stream};
+use prost::Message;
 use tokio::{
     sync::{mpsc, watch},
     task::spawn_blocking,
@@ -65,6 +68,7 @@ struct Connection {
     manager: Trusted,
     requests: mpsc::Sender<pb::SyncRequest>,
     responses: Streaming<pb::Packed>,
+    taken: Taken,
     takes_summaries: bool,
 }
 
@@ -207,17 +211,19 @@ impl Link {
         let manager = self.dialler.connect(endpoint, &self.manager).await?;
         let (requests, sent) = mpsc::channel(1);
         let mut client = CaseManagerClient::new(manager.channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
-        let mut request = tonic::Request::new(ReceiverStream::new(sent));
+        let taken = Taken::default();
+        let reports = taken.reports().map(|taken| pb::SyncRequest { taken, ..Default::default() });
+        let mut request = tonic::Request::new(stream::select(ReceiverStream::new(sent), reports));
         pb::version::state_version(request.metadata_mut());
         let responses = timeout(DIAL_TIMEOUT, client.sync(request)).await.context("the manager does not answer")?;
         let (headers, responses, _) = responses.map_err(new_token_error)?.into_parts();
-        Ok(Connection { manager, requests, responses, takes_summaries: pb::version::takes_summaries(&headers) })
+        Ok(Connection { manager, requests, responses, taken, takes_summaries: pb::version::takes_summaries(&headers) })
     }
 
     /// Returns when the link is to be renewed, or fails.
     async fn converse(
         &self,
-        Connection { manager, requests, mut responses, takes_summaries }: Connection,
+        Connection { manager, requests, mut responses, mut taken, takes_summaries }: Connection,
         tally: &Tally,
     ) -> Result<()> {
         let node = &self.dialler.node;
@@ -226,27 +232,27 @@ impl Link {
             tracing::warn!("the manager is of release 0.1, so a new replica is not ready until that has been upgraded");
         }
         let hello = node.read(|replica, now| replica.role().link_opened(takes_summaries, now)).await?;
-        requests.send(pb::SyncRequest { hello: Some(hello.into()), messages: Vec::new() }).await?;
-        let sending =
-            async {
-                loop {
-                    // If the stream has gone, the receiving side learns why.
-                    let Ok(room) = requests.reserve().await else { return std::future::pending().await };
-                    let mut messages = node.poll(|replica, now, waker| replica.role().poll_link(now, waker)).await?;
-                    let (own, acts) = (manager.own.clone(), messages.iter().map(ToManager::act_count).sum::<usize>());
-                    let sign = move || {
-                        messages.iter_mut().for_each(|message| message.sign(own.key()));
-                        messages
-                    };
-                    let messages = if acts > SIGNED_IN_PLACE_MAX { spawn_blocking(sign).await? } else { sign() };
-                    room.send(tally.count(pb::SyncRequest {
-                        hello: None,
-                        messages: messages.into_iter().map(up_to_wire).collect(),
-                    }));
-                }
-            };
+        requests.send(pb::SyncRequest { hello: Some(hello.into()), ..Default::default() }).await?;
+        let sending = async {
+            loop {
+                // If the stream has gone, the receiving side learns why.
+                let Ok(room) = requests.reserve().await else { return std::future::pending().await };
+                let mut messages = node.poll(|replica, now, waker| replica.role().poll_link(now, waker)).await?;
+                let (own, acts) = (manager.own.clone(), messages.iter().map(ToManager::act_count).sum::<usize>());
+                let sign = move || {
+                    messages.iter_mut().for_each(|message| message.sign(own.key()));
+                    messages
+                };
+                let messages = if acts > SIGNED_IN_PLACE_MAX { spawn_blocking(sign).await? } else { sign() };
+                room.send(tally.count(pb::SyncRequest {
+                    messages: messages.into_iter().map(up_to_wire).collect(),
+                    ..Default::default()
+                }));
+            }
+        };
         let receiving = async {
             while let Some(response) = responses.message().await.map_err(status_error)? {
+                taken.note(response.encoded_len());
                 let mut arrived = response
                     .items()
                     .map(|message| anyhow::Ok(down_from_wire(message.map_err(status_error)?)?))

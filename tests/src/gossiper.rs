@@ -44,7 +44,7 @@ impl Gossiper {
         let messages: Vec<_> = kinds.into_iter().map(|kind| pb::GossipMessage { kind: Some(kind) }).collect();
         messages
             .chunks(1000)
-            .for_each(|messages| self.batches.send(pb::GossipBatch { messages: messages.into() }).unwrap());
+            .for_each(|messages| self.batches.send(pb::GossipBatch { messages: messages.into(), taken: 0 }).unwrap());
     }
 
     pub async fn next(&mut self) -> Result<Vec<Kind>, Status> {

@@ -34,14 +34,14 @@ impl Peer {
 
     pub async fn greet(client: &Client, hello: pb::Hello) -> Self {
         let (node, (requests, sent)) = (hello.node_id.clone(), mpsc::unbounded_channel());
-        requests.send(pb::SyncRequest { hello: Some(hello), messages: Vec::new() }).unwrap();
+        requests.send(pb::SyncRequest { hello: Some(hello), ..Default::default() }).unwrap();
         let responses = client.manager().sync(UnboundedReceiverStream::new(sent)).await.unwrap().into_inner();
         Self { node, requests, responses, arrived: VecDeque::new() }
     }
 
     pub fn send(&self, kind: Up) {
         self.requests
-            .send(pb::SyncRequest { hello: None, messages: vec![pb::ReplicaMessage { kind: Some(kind) }] })
+            .send(pb::SyncRequest { messages: vec![pb::ReplicaMessage { kind: Some(kind) }], ..Default::default() })
             .unwrap();
     }
 

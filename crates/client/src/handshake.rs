@@ -2,7 +2,6 @@
 //!
 //! The dialler sends a nonce on a health check. The answer carries the node's manifest, and its signature of the nonce.
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,6 +11,7 @@ use caseledger_shared::{
     identity::{Identity, Manifest, Scope, TokenTerms},
     timing::{DIAL_TIMEOUT, NEXT_ADDRESS_WAIT},
 };
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::{TcpStream, lookup_host},

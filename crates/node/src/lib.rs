@@ -35,7 +35,7 @@ pub use api::{
     present_invitations, present_state,
 };
 pub use call_error::{Answer, CallError, count_refusal, respond, status_of};
-pub use grpc::{after_greeting, duplex};
+pub use grpc::{Credit, Taken, duplex, for_links};
 pub use middleware::caller;
 pub use runtime::{Node, Pending, SharedLog, copy_log};
 pub use server::{Listener, NodeArgs, READINESS};

@@ -41,7 +41,13 @@ impl ManagerReader<'_> {
     /// What to send next. An error ends the link.
     pub fn poll_link(self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<Outgoing>> {
         self.0.grant_of(id, now)?;
-        self.0.replication.poll(&mut self.0.ledger, &mut self.0.gate, id, now, waker)
+        self.0.replication.poll(&mut self.0.ledger, &mut self.0.gate, id, true, now, waker)
+    }
+
+    /// Like [`ManagerReader::poll_link`], but it pushes no entries.
+    pub fn poll_answers(self, id: LinkId, now: Now, waker: &Waker) -> Poll<Result<Outgoing>> {
+        self.0.grant_of(id, now)?;
+        self.0.replication.poll(&mut self.0.ledger, &mut self.0.gate, id, false, now, waker)
     }
 
     /// Takes the replica's answer to a heartbeat.

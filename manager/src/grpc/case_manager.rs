@@ -82,8 +82,14 @@ impl pb::node::case_manager_server::CaseManager for Service {
 
     async fn sync(&self, request: Request<Streaming<pb::SyncRequest>>) -> Answer<Self::SyncStream> {
         let grant = caller(&request).map_err(status_of)?;
-        let pages = sync::serve(self.node.clone(), grant, memory_of(&request), incoming(&request));
-        let mut response = respond_with_pages(caseledger_node::after_greeting(request.metadata(), pages))?;
+        let pages = sync::serve(
+            self.node.clone(),
+            grant,
+            caseledger_node::Credit::of(request.metadata()),
+            memory_of(&request),
+            incoming(&request),
+        );
+        let mut response = respond_with_pages(pages)?;
         pb::version::state_version(response.metadata_mut());
         Ok(response)
     }

@@ -1,10 +1,13 @@
 //! `Sync`: one replica's link.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Waker},
+};
 
 use caseledger_client::system::random_uuid;
-use caseledger_ledger::{LinkId, ReadPlan};
-use caseledger_node::{CallError, Incoming, Memory, Node, Room, count_refusal, duplex};
+use caseledger_ledger::{LinkId, ReadPlan, Reader};
+use caseledger_node::{CallError, Credit, Incoming, Memory, Node, Room, count_refusal, duplex};
 use caseledger_proto::{
     self as pb,
     convert::{down_to_wire, required, up_from_wire},
@@ -15,6 +18,7 @@ use caseledger_shared::{
     refusal::Result,
 };
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use prost::Message;
 use tokio::task::yield_now;
 
 use crate::core::{Manager, Outgoing};
@@ -26,6 +30,7 @@ const MESSAGES_AT_ONCE: usize = 16;
 struct Link {
     node: Arc<Node<Manager>>,
     id: LinkId,
+    credit: Credit,
 }
 
 impl Drop for Link {
@@ -37,13 +42,17 @@ impl Drop for Link {
 pub fn serve(
     node: Arc<Node<Manager>>,
     grant: Grant,
+    credit: Credit,
     memory: Memory,
     mut requests: Incoming,
 ) -> impl Stream<Item = Result<(pb::Packed, Room), CallError>> {
     async_stream::try_stream! {
+        if credit.greets() {
+            yield Default::default();
+        }
         let (first, room) = requests.next::<pb::SyncRequest>().await?.unwrap_or_default();
         let hello = Hello::try_from(required(first.hello, "hello")?)?;
-        let link = Arc::new(Link { id: node.new_link_id(), node });
+        let link = Arc::new(Link { id: node.new_link_id(), node, credit });
         link.node.apply(|manager, now| manager.open_link(link.id, grant.clone(), hello, now)).await?;
         let receiving = link.clone().keep_receiving(grant, (first.messages, room), requests);
         let sending = stream::repeat(()).then(|()| link.next_response(&memory)).err_into();
@@ -64,7 +73,10 @@ impl Link {
         while let Some((messages, room)) = next {
             self.receive(&grant, messages).await?;
             drop(room);
-            next = requests.next::<pb::SyncRequest>().await?.map(|(request, room)| (request.messages, room));
+            next = requests.next::<pb::SyncRequest>().await?.map(|(request, room)| {
+                self.credit.note_taken(request.taken);
+                (request.messages, room)
+            });
         }
         Ok(())
     }
@@ -107,9 +119,22 @@ impl Link {
         Ok(())
     }
 
+    /// Answers go out even with no credit. Otherwise the Reads that wait for them could hold up the report that
+    /// brings
+    /// it.
+    async fn next_outgoing(&self) -> Result<Outgoing> {
+        let mut regained = std::pin::pin!(self.credit.regained());
+        let step = |manager: &mut Reader<'_, Manager>, now, waker: &Waker| match self.credit.is_left()
+            || regained.as_mut().poll(&mut Context::from_waker(waker)).is_ready()
+        {
+            true => manager.role().poll_link(self.id, now, waker),
+            false => manager.role().poll_answers(self.id, now, waker),
+        };
+        self.node.poll(step).await
+    }
+
     async fn next_response(&self, memory: &Memory) -> Result<(pb::Packed, Room)> {
-        let Outgoing { head_token, mut messages } =
-            self.node.poll(|manager, now, waker| manager.role().poll_link(self.id, now, waker)).await?;
+        let Outgoing { head_token, mut messages } = self.next_outgoing().await?;
         if let Some((blank, last_batch)) = head_token.zip(self.node.last_durable_batch()) {
             messages.insert(0, ToReplica::HeadToken(blank.fill(last_batch)));
         }
@@ -132,6 +157,7 @@ impl Link {
             self.node.read_each(plan).map_while(move |entry| entry.map_err(unsend).ok())
         };
         messages.into_iter().for_each(|message| down_to_wire(message, read, |message| response.push(&message)));
+        self.credit.note_sent(response.encoded_len());
         Ok((response, room))
     }
 }

@@ -35,6 +35,12 @@ impl Replica {
         verdict: Option<(Standing, Position)>,
         now: Now,
     ) -> Result<()> {
+        // It answers a Read from before a repair.
+        if let Some((Standing::Split, position)) = verdict
+            && self.tail(case)? == Some(position)
+        {
+            return Ok(());
+        }
         let Some(state) = self.sync.cases.get_mut(&case) else { return Ok(()) };
         let heard = match verdict {
             None => Heard::NoSuchCase,

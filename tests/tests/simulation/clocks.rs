@@ -96,7 +96,7 @@ fn a_start_with_a_wrong_clock_goes_on_from_the_last_believed_time_and_lets_its_r
 }
 
 #[test]
-fn a_long_stop_brings_no_expired_token_back_to_life() {
+fn a_lengthy_stop_brings_no_expired_token_back_to_life() {
     let mut world = World::with_guest();
     let operator = Grant { expires: world.now.wall + DAY, ..grant(&world.manager.identity) };
     world.stop_manager();

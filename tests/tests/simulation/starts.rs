@@ -75,6 +75,8 @@ fn what_was_stated_behind_the_gate_is_answered_on_the_same_link_and_nothing_is_s
     let (link, before) = (world.sites[OWNER].link.as_ref().unwrap().id, world.messages);
     assert_eq!(world.replica(OWNER).condition(CASE).unwrap().to_string(), "Manager Recovering");
     world.connect(GUEST);
+    // The first poll compares the summary, and the second sends the answer.
+    world.poll(OWNER);
     world.poll(OWNER);
     world.manager.commit();
     world.release();
@@ -328,7 +330,7 @@ fn a_revocation_waits_for_the_gate_too_and_outlasts_another_start() {
 }
 
 #[test]
-fn a_liar_that_links_first_after_a_long_silence_does_not_open_the_gate_by_that() {
+fn a_liar_that_links_first_after_a_lengthy_silence_does_not_open_the_gate_by_that() {
     let mut world = World::with_guest();
     let (snapshot, old_tokens) = (world.managers_disk(), world.tokens_of(GUEST));
     world.write(OWNER, on("Remove", world.organisations[GUEST].actor().as_str())).unwrap();

@@ -40,7 +40,7 @@ async fn every_order_of_a_seed_and_five_entries_ends_the_same_with_nothing_sent_
     };
     let chains: Vec<_> = stream::iter(0..720).map(make).buffered(16).collect().await;
     let relay = Relay::start(&cluster.manager.url);
-    relay.let_through(|_| false);
+    relay.let_through(|kind| matches!(kind, Down::Differences(_) | Down::Progress(_)));
     let replica = cluster.replica_via(&vendor, &relay.url).started().await;
     let client = replica.client(&vendor);
     client.linked().await;

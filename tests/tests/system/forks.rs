@@ -10,9 +10,10 @@ use tonic::Code;
 use crate::{cases::join, keys::signed};
 
 fn gossip(relay: &Relay, validation: pb::Validation) {
-    relay
-        .gossip_down
-        .inject(pb::GossipBatch { messages: vec![pb::GossipMessage { kind: Some(Kind::Validation(validation)) }] });
+    relay.gossip_down.inject(pb::GossipBatch {
+        taken: 0,
+        messages: vec![pb::GossipMessage { kind: Some(Kind::Validation(validation)) }],
+    });
 }
 
 /// A replica that has been told only of the chain's first `shared` entries, then of `length` others, all signed.

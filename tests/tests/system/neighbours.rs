@@ -30,7 +30,7 @@ async fn work_of(cluster: &Cluster, step: impl AsyncFn()) -> f64 {
 }
 
 #[tokio::test]
-async fn a_list_costs_no_more_for_a_long_history_or_for_cases_that_ask_nothing() {
+async fn a_list_costs_no_more_for_a_lengthy_history_or_for_cases_that_ask_nothing() {
     let (mut cluster, vendor, owner) = Cluster::with_vendor().await;
     let removed = cluster.enrol("removed").await;
     for case in owner.create_many(20).await {

@@ -107,6 +107,7 @@ impl Five {
 
     fn dump(&self) {
         self.old.gossip_down.inject(pb::GossipBatch {
+            taken: 0,
             messages: vec![pb::GossipMessage { kind: Some(manifests(self.keyring.lock().iter())) }],
         });
     }

@@ -90,3 +90,25 @@ async fn links_spread_over_the_managers_and_leave_one_that_is_frozen() {
     until("a write succeeds", async || client.submit(&case, &crate::disks::numbered(1)).await.ok()).await;
     assert!(replica.logged("INFO", "the manager has been silent for 3 s") > 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_manager_pushes_only_so_much_that_the_replica_has_not_reported_as_taken() {
+    use prost::Message;
+
+    let (cluster, vendor, direct) = Cluster::with_vendor().await;
+    let (case, relay) = (direct.create("large").await, Relay::start(&cluster.manager.url));
+    let tail = direct.fill(&case, 40, &"x".repeat(200_000)).await;
+    relay.sync_up.filter(|request| request.taken = 0);
+    let replica = cluster.replica_via(&vendor, &relay.url).started().await;
+    let sent = || relay.sync_down.crossed().iter().map(Message::encoded_len).sum::<usize>();
+    eventually("its credit is spent", async || sent() >= 2 << 20).await;
+    let responses = relay.sync_down.crossed().len();
+    eventually("answers and heartbeats go on", async || relay.sync_down.crossed().len() > responses).await;
+    assert!(sent() < 3 << 20, "{}", sent());
+
+    relay.sync_up.filter(|_| {});
+    let taken = relay.sync_down.crossed().len() as u64;
+    relay.sync_up.inject(caseledger_proto::SyncRequest { taken, ..Default::default() });
+    replica.ready().await;
+    assert_eq!(replica.client(&vendor).tail(&case).await, tail);
+}

@@ -1,8 +1,7 @@
 //! Co-signing: making a validation, hearing one, passing it on, and never giving up what the manager has signed.
 
 use caseledger_shared::{
-    case::Access,
-    case::not_found,
+    case::{Access, not_found},
     chain::{ActorId, CaseId, Entry, Now, Position, Seed},
     identity::{UncheckedValidation, Validation},
     refusal::Result,

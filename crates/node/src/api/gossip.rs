@@ -39,7 +39,7 @@ impl<C: Core> Gossiper<C> {
         async_stream::try_stream! {
             loop {
                 for messages in self.next_messages().await?.chunks(BATCH_MESSAGES_MAX) {
-                    yield pb::GossipBatch { messages: messages.to_vec() };
+                    yield pb::GossipBatch { messages: messages.to_vec(), taken: 0 };
                 }
             }
         }

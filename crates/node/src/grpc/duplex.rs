@@ -2,21 +2,10 @@
 
 use std::pin::pin;
 
-use caseledger_proto::version::takes_summaries;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::metadata::MetadataMap;
 
 use crate::call_error::CallError;
-
-/// `messages`, after an empty one if the caller waits to learn this node's version. Nginx holds a response's headers
-/// back until its first message.
-pub fn after_greeting<T: Default, E, S: Stream<Item = Result<T, E>>>(
-    request: &MetadataMap,
-    messages: S,
-) -> impl Stream<Item = Result<T, E>> + use<T, E, S> {
-    stream::iter(takes_summaries(request).then(|| Ok(T::default()))).chain(messages)
-}
 
 /// The messages of `sending`, while `receiving` runs in a task of its own. A failure of either ends both. The end of
 /// the input does not, since grpcurl closes its side when it has sent all.

@@ -1,11 +1,11 @@
 //! The `Ledger` service. Both nodes read alike; they differ in how they write.
 
-use futures_util::TryStreamExt;
-use prost::Message;
 use std::sync::Arc;
 
 use caseledger_proto::{self as pb, MESSAGE_BYTES_MAX, node::ledger_server::LedgerServer};
 use caseledger_shared::{identity::Grant, refusal::Result};
+use futures_util::TryStreamExt;
+use prost::Message;
 use tonic::{Request, Streaming};
 
 use crate::{

@@ -2,10 +2,12 @@
 //!
 //! It leaves out `CaseManager` and `Replica`, which each role's own `grpc` folder has.
 
+mod credit;
 mod duplex;
 mod ledger;
 mod trust;
 
-pub use duplex::{after_greeting, duplex};
+pub use credit::{Credit, Taken, for_links};
+pub use duplex::duplex;
 pub(crate) use ledger::LedgerService;
 pub(crate) use trust::TrustService;

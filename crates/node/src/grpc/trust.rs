@@ -17,10 +17,11 @@ use caseledger_shared::{
     require,
 };
 use parking_lot::Mutex;
+use prost::Message;
 use quick_cache::unsync::Cache;
 use tonic::{Request, Status, Streaming};
 
-use super::{after_greeting, duplex};
+use super::{Credit, duplex};
 use crate::{
     api::{Gossiper, page_of},
     call_error::{Answer, respond, status_of},
@@ -69,14 +70,27 @@ impl<C: Core> pb::node::trust_server::Trust for TrustService<C> {
         let peer = peer.ok_or_else(|| Status::internal("no manifest"))?;
         let end = pb::version::takes_summaries(request.metadata()).then_some(End::Listener);
         let (gossiper, mut batches) = (Gossiper::open(node, &peer, end), incoming(&request));
-        let sending = gossiper.clone().batches();
+        let (credit, news) = (Credit::of(request.metadata()), gossiper.clone().batches());
+        let own_credit = credit.clone();
+        let sending = async_stream::try_stream! {
+            if own_credit.greets() {
+                yield pb::GossipBatch::default();
+            }
+            for await batch in news {
+                let batch = batch?;
+                own_credit.note_sent(batch.encoded_len());
+                yield batch;
+                own_credit.regained().await;
+            }
+        };
         let receiving = async move {
-            while let Some((batch, _room)) = batches.next().await? {
+            while let Some((batch, _room)) = batches.next::<pb::GossipBatch>().await? {
+                credit.note_taken(batch.taken);
                 gossiper.receive(batch).await?;
             }
             Ok(())
         };
-        let mut response = respond_with_stream(after_greeting(request.metadata(), duplex(receiving, sending)))?;
+        let mut response = respond_with_stream(duplex(receiving, sending))?;
         pb::version::state_version(response.metadata_mut());
         Ok(response)
     }

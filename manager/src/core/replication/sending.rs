@@ -33,6 +33,7 @@ impl Replication {
         ledger: &mut Ledger,
         gate: &mut WriteGate,
         id: LinkId,
+        may_push: bool,
         now: Now,
         waker: &Waker,
     ) -> Poll<Result<Outgoing>> {
@@ -55,6 +56,7 @@ impl Replication {
         link.receiver.wake();
         // Entries never overtake a seed or a re-seed that is still in the outbox.
         while is_open
+            && may_push
             && count < POLL_MESSAGES
             && bytes < POLL_BYTES
             && slice.has_room(&ledger.store)
@@ -82,7 +84,7 @@ impl Replication {
         if head_token.is_some() || !messages.is_empty() {
             return Poll::Ready(Ok(Outgoing { head_token, messages }));
         }
-        let has_more = link.has_queued() || link.deferred.has_due() || link.opening.has_work();
+        let has_more = may_push && link.has_queued() || link.deferred.has_due() || link.opening.has_work();
         if is_open && has_more || !link.outbox.is_empty() {
             waker.wake_by_ref()
         } else {

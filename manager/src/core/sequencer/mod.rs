@@ -20,8 +20,7 @@ mod creation;
 mod keys;
 mod system_acts;
 
-use caseledger_ledger::schema::Key;
-use caseledger_ledger::{CaseWalk, Ledger, RetryKey, SigningScheduler, Slice};
+use caseledger_ledger::{CaseWalk, Ledger, RetryKey, SigningScheduler, Slice, schema::Key};
 use caseledger_shared::{
     case::{Act, Draft, Semantic},
     chain::{CaseId, Entry, EntryFields, Now, Position, Time},

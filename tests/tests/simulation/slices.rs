@@ -148,7 +148,7 @@ fn an_idle_link_says_nothing_of_any_case_and_the_logs_do_not_grow() {
 }
 
 #[test]
-fn a_node_that_has_long_had_no_link_is_forgotten_and_a_linked_one_never_is() {
+fn a_node_that_has_had_no_link_for_a_month_is_forgotten_and_a_linked_one_never_is() {
     let mut world = World::with_guest();
     world.keep_only(&[OWNER]);
     let nodes = |world: &mut World| {
