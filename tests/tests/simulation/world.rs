@@ -384,7 +384,7 @@ impl World {
                     messages.iter_mut().for_each(|message| message.sign(link.identity.key()));
                     link.up.extend(messages.into_iter().map(up_to_wire));
                     // The manager that signs a second history knows that it did, and takes no notice of it.
-                    let is_first_history = |message: &Gossip| !matches!(message, Gossip::Validation(paired) if !self.oracle.was_written(&paired.0.ledger_position.hash));
+                    let is_first_history = |message: &Gossip| !matches!(message, Gossip::Validation(paired) if self.cases.contains(&paired.0.case_id) && !self.oracle.was_written(&paired.0.ledger_position.hash));
                     link.gossip_up.extend(gossip.into_iter().filter(is_first_history).map(Into::into));
                 }
             }
