@@ -45,7 +45,7 @@ const WINDOW_BYTES: u32 = 512 << 10;
 const STREAMS_MAX: u32 = 1024;
 /// A connection that says nothing for this long, or does not finish its TLS handshake, is dropped.
 const GREETING_WAIT: Duration = Duration::from_secs(10);
-/// Most starts are over within this time, so a call waits for it before it is refused.
+/// Most starts are over within this time, so all but a probe waits for it before it is refused.
 const START_WAIT: Duration = Duration::from_secs(1);
 
 type Handler = Box<dyn Fn(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
@@ -168,7 +168,8 @@ impl Server {
 
     async fn answer(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Infallible> {
         let is_grpc = is_grpc(request.headers());
-        if self.handler.get().is_none() && is_grpc {
+        let is_probe = ["/livez", "/readyz"].contains(&request.uri().path());
+        if self.handler.get().is_none() && !is_probe {
             _ = timeout(START_WAIT, self.has_started.cancelled()).await;
         }
         Ok(match self.handler.get() {
