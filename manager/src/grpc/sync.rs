@@ -120,8 +120,7 @@ impl Link {
     }
 
     /// Answers go out even with no credit. Otherwise the Reads that wait for them could hold up the report that
-    /// brings
-    /// it.
+    /// brings it.
     async fn next_outgoing(&self) -> Result<Outgoing> {
         let mut regained = std::pin::pin!(self.credit.regained());
         let step = |manager: &mut Reader<'_, Manager>, now, waker: &Waker| match self.credit.is_left()
